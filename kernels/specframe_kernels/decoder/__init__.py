@@ -1,0 +1,1 @@
+"""The host's model and bookkeeping kernels. They are not part of the public surface."""

@@ -1,0 +1,297 @@
+"""Causal attention over a paged KV cache, for prefill chunks and verification rows alike.
+
+A row's result does not depend on what else is in the launch. The context is cut into spans at
+fixed positions, each span is reduced on its own, and the spans are folded from left to right. A
+small batch spreads the spans over programs and folds them in a second kernel; a large one does
+both in one program. Running maxima are whole numbers in base 2, so that rescaling is exact and the
+two ways give the same bits.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from specframe_kernels.decoder.rows import PagedRows, RowGroup
+from specframe_kernels.launch import (
+    Pointer,
+    Scalar,
+    Tile,
+    await_inputs,
+    launch,
+    shared_memory_bytes,
+    uses_triton,
+)
+
+# One tile shape for every launch: another shape would reduce in another order.
+_QUERIES = tl.constexpr(64)
+_KEYS = tl.constexpr(64)
+_SHORTEST_SPAN = tl.constexpr(128)
+_SPANS_PER_DOUBLING = tl.constexpr(16)
+_SPANS_PER_FOLD = tl.constexpr(8)
+_EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are too
+_PROGRAMS_TO_FILL_THE_GPU = 264  # two for each multiprocessor of an H100 or H200
+_MAX_ROWS_TO_SPLIT = 512  # bounds the memory of the spans' partial results
+
+MAX_QUERY_HEADS_PER_KV_HEAD = _QUERIES.value
+
+
+class _Scores(NamedTuple):
+    window: int | None
+    scale: float
+    softcap: float | None
+
+
+def paged_attention(
+    queries: torch.Tensor,
+    rows: PagedRows,
+    cache: torch.Tensor,
+    window: int | None = None,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """[T, heads, d] from queries of that shape and `cache` [2, kv_heads, pages * page_size, d].
+
+    A row sees its request's last `window` positions, its own included; all of them by default.
+    Scores are multiplied by `scale`, by default 1 / sqrt(d), and then squashed to within `softcap`.
+    """
+    scores = _Scores(window, scale or queries.shape[-1] ** -0.5, softcap)
+    if not uses_triton(queries):
+        return _attention_twin(queries, rows, cache, scores)
+    out = torch.empty_like(queries)
+    for group in rows.groups:
+        _attend_group(queries, rows, group, cache, scores, out)
+    return out
+
+
+def _attention_twin(
+    queries: torch.Tensor, rows: PagedRows, cache: torch.Tensor, scores: _Scores
+) -> torch.Tensor:
+    # The query heads of one KV head become rows, so that its keys and values are read once.
+    by_kv_head = queries.unflatten(1, (cache.shape[1], -1)).permute(1, 2, 0, 3)  # [kv, group, T, d]
+    kv_heads, group, _, head_dim = by_kv_head.shape
+    results = []
+    for request in rows.request_keys:
+        keys, values = request.read(cache, rows.page_size).chunk(2)
+        own = by_kv_head[:, :, request.rows].reshape(1, kv_heads, -1, head_dim)
+        mask = request.mask(group, scores.window, queries.dtype)
+        if scores.softcap is None:
+            result = F.scaled_dot_product_attention(own, keys, values, mask, scale=scores.scale)
+        else:
+            capped = (own @ keys.mT * (scores.scale / scores.softcap)).tanh() * scores.softcap
+            result = (capped + mask).softmax(-1) @ values
+        results.append(result.reshape(kv_heads * group, -1, head_dim))
+    return torch.cat(results, dim=1).transpose(0, 1)
+
+
+def _attend_group(
+    queries: torch.Tensor,
+    rows: PagedRows,
+    group: RowGroup,
+    cache: torch.Tensor,
+    scores: _Scores,
+    out: torch.Tensor,
+) -> None:
+    _, heads, head_dim = queries.shape
+    kv_heads = cache.shape[1]
+    requests = group.starts.shape[0] - 1
+    tiles = triton.cdiv(group.max_rows, _QUERIES.value // (heads // kv_heads))
+    spans = _spans_to_cover(rows.page_table.shape[1] * rows.page_size)
+    splits = min(_PROGRAMS_TO_FILL_THE_GPU // (requests * tiles * kv_heads), spans)
+    partial_sums = partial_terms = None
+    if splits > 1 and group.num_rows <= _MAX_ROWS_TO_SPLIT:
+        shape = (group.num_rows * heads, spans)
+        partial_sums = queries.new_empty(*shape, head_dim, dtype=torch.float32)
+        partial_terms = queries.new_empty(*shape, 2, dtype=torch.float32)
+    padded_dim = max(triton.next_power_of_2(head_dim), 16)
+    shared = (out, partial_sums, partial_terms, spans, group.first_row, rows.positions)
+    sizes: dict[str, Any] = {"HEADS": heads, "DIM": head_dim, "PADDED_DIM": padded_dim}
+    # Two stages make one buffer of keys and values, since a page is looked up before it is read.
+    # Three buffers hide the memory's latency, and leave room for a second program beside this one.
+    tile_bytes = _KEYS.value * padded_dim * queries.element_size()
+    buffers = min((shared_memory_bytes(queries.device) // tile_bytes - 2) // 2, 3)
+    launch(
+        _attention_kernel,
+        (requests * tiles, kv_heads, 1 if partial_sums is None else splits),
+        *(*shared, queries, cache[0], cache[1], cache.shape[2], rows.slots, group.starts, tiles),
+        *(rows.page_table, rows.page_table.stride(0), math.log2(math.e) * scores.scale),
+        WINDOW=scores.window or 0,
+        SOFTCAP=math.log2(math.e) * (scores.softcap or 0),
+        PAGE_SIZE=rows.page_size,
+        KV_HEADS=kv_heads,
+        num_stages=2 * buffers - 1 if tile_bytes <= 16384 else 1,
+        **sizes,
+    )
+    if partial_sums is not None:
+        launch(_fold_kernel, (group.num_rows * heads,), *shared, num_warps=1, **sizes)
+
+
+@triton.jit
+def _span_start(span: Scalar) -> Scalar:
+    """32 spans of 128 positions, then 16 for each doubling: 112 cover 131,072 positions."""
+    doublings = tl.maximum(span // _SPANS_PER_DOUBLING - 1, 0)
+    return ((span - doublings * _SPANS_PER_DOUBLING) << doublings) * _SHORTEST_SPAN
+
+
+@functools.cache
+def _spans_to_cover(positions: int) -> int:
+    each = _SPANS_PER_DOUBLING.value
+    lengths = (1 << max(span // each - 1, 0) for span in itertools.count())
+    starts = itertools.accumulate(lengths, initial=0)
+    return next(n for n, start in enumerate(starts) if start * _SHORTEST_SPAN.value >= positions)
+
+
+@triton.jit
+def _fold(total: Tile, part: Tile) -> Tile:
+    """Join two (maximum [Q, 1], sum of weights [Q, 1], weighted sum of values [Q, d])."""
+    peak = tl.maximum(total[0], part[0])
+    left, right = tl.exp2(total[0] - peak), tl.exp2(part[0] - peak)
+    return peak, total[1] * left + part[1] * right, total[2] * left + part[2] * right
+
+
+@triton.jit
+def _nothing(QUERIES: tl.constexpr, DIM: tl.constexpr) -> Tile:
+    return (
+        tl.full([QUERIES, 1], _EMPTY, tl.float32),
+        tl.zeros([QUERIES, 1], tl.float32),
+        tl.zeros([QUERIES, DIM], tl.float32),
+    )
+
+
+@triton.jit(
+    do_not_specialize=["spans", "first_row", "cache_rows", "tiles", "table_stride"],
+    do_not_specialize_on_alignment=["positions", "slots", "starts"],
+)
+def _attention_kernel(
+    out: Pointer,
+    partial_sums: Pointer,
+    partial_terms: Pointer,
+    spans: Scalar,
+    first_row: Scalar,
+    positions: Pointer,
+    queries: Pointer,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    cache_rows: Scalar,
+    slots: Pointer,
+    starts: Pointer,
+    tiles: Scalar,
+    page_table: Pointer,
+    table_stride: Scalar,
+    scale: Scalar,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program: a few rows of one request, with all the query heads of one KV head."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    request, kv_head = tl.program_id(0) // tiles, tl.program_id(1)
+    tile_start = tl.load(starts + request) + tl.program_id(0) % tiles * (_QUERIES // GROUP)
+    tile_rows = tl.minimum(tl.load(starts + request + 1) - tile_start, _QUERIES // GROUP)
+    if tile_rows <= 0:
+        await_inputs(PDL)
+        return
+    first_position = tl.load(positions + tile_start)
+    pages = page_table + tl.load(slots + tile_start) * table_stride
+    end = first_position + tile_rows
+    begin = tl.maximum(first_position - WINDOW + 1, 0) // _KEYS * _KEYS if WINDOW else 0
+
+    lanes = tl.arange(0, _QUERIES)[:, None]
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    is_query = lanes // GROUP < tile_rows
+    query_position = first_position + lanes // GROUP
+    row_head = (tile_start + lanes // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + lanes % GROUP
+    await_inputs(PDL)  # the kernel before wrote queries and the cache, but nothing read so far
+    query = tl.load(queries + row_head * DIM + dims, mask=is_query & (dims < DIM), other=0.0)
+
+    total = _nothing(_QUERIES, PADDED_DIM)
+    span = tl.program_id(2)
+    while _span_start(span) < end:
+        peak, weight, summed = _nothing(_QUERIES, PADDED_DIM)
+        span_end = tl.minimum(_span_start(span + 1), end)
+        for first_key in range(tl.maximum(_span_start(span), begin), span_end, _KEYS):
+            key_position = first_key + tl.arange(0, _KEYS)
+            page = tl.load(pages + key_position // PAGE_SIZE, mask=key_position < end, other=0)
+            cache_row = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
+            cells = (kv_head.to(tl.int64) * cache_rows + cache_row[:, None]) * DIM + dims
+            # What lies past the last row may be anything, NaN included.
+            written = (key_position[:, None] < end) & (dims < DIM)
+            keys = tl.load(key_cache + cells, mask=written, other=0.0)
+            values = tl.load(value_cache + cells, mask=written, other=0.0)
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+            if SOFTCAP > 0:
+                scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
+            visible = key_position[None, :] <= query_position
+            if WINDOW:
+                visible &= key_position[None, :] > query_position - WINDOW
+            scores = tl.where(visible, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.ceil(tl.max(scores, axis=1, keep_dims=True)))
+            weights, shrink = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
+            weight = weight * shrink + tl.sum(weights, axis=1, keep_dims=True)
+            summed = tl.dot(weights.to(values.dtype), values, summed * shrink, "ieee")
+            peak = new_peak
+        if partial_sums is None:
+            total = _fold(total, (peak, weight, summed))
+        else:
+            cell = (row_head - first_row * HEADS) * spans + span
+            tl.store(partial_terms + cell * 2, peak, mask=is_query)
+            tl.store(partial_terms + cell * 2 + 1, weight, mask=is_query)
+            tl.store(partial_sums + cell * DIM + dims, summed, mask=is_query & (dims < DIM))
+        span += tl.num_programs(2)
+    if partial_sums is None:
+        tl.store(out + row_head * DIM + dims, total[2] / total[1], mask=is_query & (dims < DIM))
+
+
+@triton.jit(do_not_specialize=["spans", "first_row"], do_not_specialize_on_alignment=["positions"])
+def _fold_kernel(
+    out: Pointer,
+    partial_sums: Pointer,
+    partial_terms: Pointer,
+    spans: Scalar,
+    first_row: Scalar,
+    positions: Pointer,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + first_row + index // HEADS)
+    await_inputs(PDL)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    single = tl.zeros([1, 1], tl.int32)
+    peak, weight, summed = _nothing(1, PADDED_DIM)
+    first = 0
+    while _span_start(first) <= position:
+        # Since rescaling is exact, several spans can be brought to their common maximum at once.
+        # Their loads are then all in flight together, and only the additions follow each other.
+        group = first + tl.arange(0, _SPANS_PER_FOLD)[None, :]
+        terms = partial_terms + (index * spans + group) * 2
+        peaks = tl.load(terms, mask=_span_start(group) <= position, other=_EMPTY)
+        common = tl.maximum(peak, tl.max(peaks, axis=1, keep_dims=True))
+        weight, summed, peak = (
+            weight * tl.exp2(peak - common),
+            summed * tl.exp2(peak - common),
+            common,
+        )
+        for step in tl.static_range(_SPANS_PER_FOLD):
+            exists = _span_start(first + step) <= position + single
+            cell = index * spans + first + step
+            share = tl.exp2(tl.load(partial_terms + cell * 2 + single, exists, other=_EMPTY) - peak)
+            weight += share * tl.load(partial_terms + cell * 2 + 1 + single, exists, other=0.0)
+            summed += share * tl.load(
+                partial_sums + cell * DIM + dims, exists & (dims < DIM), other=0.0
+            )
+        first += _SPANS_PER_FOLD
+    tl.store(out + (first_row * HEADS + index) * DIM + dims, summed / weight, mask=dims < DIM)

@@ -1,0 +1,132 @@
+"""Per-head q/k norm, rotary embedding and the KV cache write, in one launch."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from specframe_kernels.decoder.pointwise import rms_norm_twin
+from specframe_kernels.decoder.rows import PagedRows
+from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, only_if, uses_triton
+
+_HEADS_PER_PROGRAM = 16
+
+
+class HeadNorms(NamedTuple):
+    weights: torch.Tensor  # [2, head_dim]: for queries, then for keys
+    eps: float
+
+
+def rotate_and_cache(
+    qkv: torch.Tensor,
+    rows: PagedRows,
+    cache: torch.Tensor,
+    angles: torch.Tensor,
+    norms: HeadNorms | None,
+) -> torch.Tensor:
+    """Store the keys and values of `qkv` [T, heads + 2 * kv_heads, d]; return the queries.
+
+    `cache` is [2, kv_heads, pages * page_size, d]. `angles` [positions, 2, d / 2] holds cosines and
+    sines; dimension i turns with dimension i + d / 2.
+    """
+    num_rows, all_heads, head_dim = qkv.shape
+    kv_heads = cache.shape[1]
+    heads = all_heads - 2 * kv_heads
+    if not uses_triton(qkv):
+        return _rotate_twin(qkv, rows, cache, angles, norms, heads)
+    queries = qkv.new_empty(num_rows, heads, head_dim)
+    launch(
+        _rotate_kernel,
+        (num_rows, triton.cdiv(all_heads, _HEADS_PER_PROGRAM)),
+        *(qkv, queries, cache[0], cache[1], cache.shape[2], angles, *(norms or (None, 0.0))),
+        *(rows.slots, rows.positions, rows.page_table, rows.page_table.stride(0)),
+        PAGE_SIZE=rows.page_size,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HALF=head_dim // 2,
+        PADDED_HALF=triton.next_power_of_2(head_dim // 2),
+        HEADS_PER_PROGRAM=_HEADS_PER_PROGRAM,
+    )
+    return queries
+
+
+def _rotate_twin(
+    qkv: torch.Tensor,
+    rows: PagedRows,
+    cache: torch.Tensor,
+    angles: torch.Tensor,
+    norms: HeadNorms | None,
+    heads: int,
+) -> torch.Tensor:
+    turning, values = qkv.split(heads + cache.shape[1], dim=1)
+    if norms is not None:
+        parts = zip(turning.tensor_split([heads], dim=1), norms.weights, strict=True)
+        turning = torch.cat([rms_norm_twin(part, gain, norms.eps) for part, gain in parts], dim=1)
+    cos, sin = angles.index_select(0, rows.positions).split(1, dim=1)
+    first, second = turning.chunk(2, dim=-1)
+    halves = [(first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)]
+    turned = torch.cat(halves, dim=-1).to(qkv.dtype)
+    written, cache_rows = rows.written_rows
+    new = torch.stack([turned[written, heads:], values[written]])
+    cache.index_copy_(2, cache_rows, new.transpose(1, 2))
+    return turned[:, :heads]
+
+
+@triton.jit(
+    do_not_specialize=["cache_rows", "table_stride"],
+    do_not_specialize_on_alignment=["slots", "positions"],
+)
+def _rotate_kernel(
+    qkv: Pointer,
+    queries: Pointer,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    cache_rows: Scalar,
+    angles: Pointer,
+    norm_weights: Pointer,
+    eps: Scalar,
+    slots: Pointer,
+    positions: Pointer,
+    page_table: Pointer,
+    table_stride: Scalar,
+    PAGE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM))[:, None]
+    dims = tl.arange(0, PADDED_HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (dims < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    position = tl.load(positions + row)
+    page = tl.load(page_table + tl.load(slots + row) * table_stride + position // PAGE_SIZE)
+    cos = tl.load(angles + position * 2 * HALF + dims, mask=dims < HALF, other=0.0)
+    sin = tl.load(angles + (position * 2 + 1) * HALF + dims, mask=dims < HALF, other=0.0)
+    await_inputs(PDL)  # the kernel before wrote `qkv`, but nothing read so far
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + dims
+    raw_first = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    raw_second = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+
+    first, second = raw_first, raw_second
+    if norm_weights is not None:
+        squares = tl.sum(first * first + second * second, axis=1, keep_dims=True)
+        unit = tl.rsqrt(squares / (2 * HALF) + eps)
+        gains = norm_weights + tl.where(is_query, 0, 2 * HALF) + dims
+        first *= unit * tl.load(gains, mask=inside, other=0.0).to(tl.float32)
+        second *= unit * tl.load(gains + HALF, mask=inside, other=0.0).to(tl.float32)
+    out_first = tl.where(is_value, raw_first, first * cos - second * sin)
+    out_second = tl.where(is_value, raw_second, second * cos + first * sin)
+
+    kv_head = (head - HEADS - tl.where(is_value, KV_HEADS, 0)).to(tl.int64)
+    cell = (kv_head * cache_rows + page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE) * 2 * HALF
+    cached = tl.where(is_value, value_cache + cell, key_cache + cell)
+    destination = tl.where(is_query, queries + (row * HEADS + head) * 2 * HALF, cached) + dims
+    wanted = inside & (is_query | only_if(page > 0, inside))
+    tl.store(destination, out_first, mask=wanted)
+    tl.store(destination + HALF, out_second, mask=wanted)

@@ -1,0 +1,98 @@
+"""Where the rows of one forward pass sit in their requests and in the paged KV cache."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import torch
+
+
+class RowGroup(NamedTuple):
+    """Requests that share an attention launch: the verifying ones, or the prefilling ones."""
+
+    starts: torch.Tensor  # [requests + 1] int32: request i has rows starts[i] to starts[i + 1]
+    first_row: int
+    num_rows: int
+    max_rows: int  # of any one request
+
+
+@dataclass
+class RequestKeys:
+    """What the attention twin needs of one request."""
+
+    rows: slice
+    pages: torch.Tensor | slice  # that hold positions 0 to the last row's
+    distances: torch.Tensor  # [rows, keys]: the query's position minus the key's
+    _masks: dict[object, torch.Tensor] = field(default_factory=dict)
+
+    def read(self, cache: torch.Tensor, page_size: int) -> torch.Tensor:
+        """[2, kv_heads, keys, d]."""
+        paged = cache.view(2 * cache.shape[1], -1, page_size * cache.shape[3])
+        pages = self.pages
+        own = paged[:, pages] if isinstance(pages, slice) else paged.index_select(1, pages)
+        return own.view(*cache.shape[:2], -1, cache.shape[3])[:, :, : self.distances.shape[1]]
+
+    def mask(self, repeats: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
+        """[repeats * rows, keys], to add to the scores. Layers share it."""
+        key = (repeats, window, dtype)
+        if key not in self._masks:
+            hidden = (self.distances < 0) | (self.distances >= (window or math.inf))
+            self._masks[key] = torch.where(hidden, -math.inf, 0).to(dtype).repeat(repeats, 1)
+        return self._masks[key]
+
+
+@dataclass(frozen=True)
+class PagedRows:
+    """T rows; those of one request are adjacent and at consecutive positions.
+
+    Page 0 stands in wherever a request has no page. It reads as zeros and is never written, so
+    padding and look-ahead rows need no care. For plugins: `slots`, `positions` and `shifted`.
+    """
+
+    slots: torch.Tensor  # [T] int32
+    positions: torch.Tensor  # [T] int32
+    groups: tuple[RowGroup, ...]
+    page_table: torch.Tensor  # [slots, pages per request] int32
+    page_size: int
+
+    @classmethod
+    def whole_texts(cls, count: int, length: int, device: torch.device) -> Self:
+        """`count` texts from position 0, in a cache of 1 + count * length rows."""
+        rows = torch.arange(count * length, dtype=torch.int32, device=device)
+        starts = torch.arange(count + 1, dtype=torch.int32, device=device) * length
+        group = RowGroup(starts, 0, count * length, length)
+        return cls(rows // length, rows % length, (group,), (rows + 1).view(count, length), 1)
+
+    def shifted(self, offset: int) -> Self:
+        """The same rows, `offset` positions later."""
+        return replace(self, positions=self.positions + offset)
+
+    # The twins' index arithmetic is the same in every layer, so it is done once.
+
+    @functools.cached_property
+    def written_rows(self) -> tuple[torch.Tensor | slice, torch.Tensor]:
+        """The rows that have a page, and their rows in the cache."""
+        cache_rows = self._cache_rows(self.slots, self.positions)
+        has_page = cache_rows >= self.page_size
+        return slice(None) if has_page.all() else has_page, cache_rows[has_page]
+
+    @functools.cached_property
+    def request_keys(self) -> list[RequestKeys]:
+        requests = []
+        for group in self.groups:
+            for start, end in itertools.pairwise(group.starts.tolist()):
+                positions = self.positions[start:end]
+                keys = torch.arange(int(positions[-1]) + 1, device=positions.device)
+                pages = self.page_table[self.slots[start], : -(-len(keys) // self.page_size)]
+                first = int(pages[0])
+                # Pages that lie in order can be read in place.
+                in_order = bool((pages.diff() == 1).all())
+                where = slice(first, first + len(pages)) if in_order else pages
+                requests.append(RequestKeys(slice(start, end), where, positions[:, None] - keys))
+        return requests
+
+    def _cache_rows(self, slots: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        pages = self.page_table[slots, positions // self.page_size].long()
+        return pages * self.page_size + positions % self.page_size

@@ -1,0 +1,80 @@
+"""Choosing between a Triton kernel and its PyTorch twin, and launching the kernel."""
+
+import functools
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# Annotations for kernel arguments. Triton evaluates them, and accepts only its own types.
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
+
+# Tests add "cpu" to run the kernels in Triton's interpreter.
+TRITON_DEVICES = {"cuda"}
+
+
+def uses_triton(tensor: torch.Tensor) -> bool:
+    return tensor.device.type in TRITON_DEVICES and tensor.dtype != torch.float64
+
+
+@functools.cache
+def supports_pdl(device: torch.device) -> bool:
+    """Whether a kernel can start while its predecessor drains (programmatic dependent launch)."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return False
+    return torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@functools.cache
+def shared_memory_bytes(device: torch.device) -> int:
+    """The most that one program may use. Off the GPU, Hopper's."""
+    if device.type != "cuda":
+        return 227 * 1024
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, enable_pdl: bool = True, **options: Any
+) -> None:
+    """Launch on the device of the first argument. The kernel takes `PDL` for `await_inputs`."""
+    if 0 in grid:
+        return
+    device = args[0].device
+    pdl = enable_pdl and supports_pdl(device)
+    if pdl:
+        options["launch_pdl"] = True
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[grid](*args, PDL=pdl, **options)
+    else:
+        kernel[grid](*args, PDL=pdl, **options)
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel's writes, then let the next kernel start.
+
+    In this order a kernel overlaps its direct predecessor only. Before the call it may therefore
+    read whatever that one kernel does not write, and it may write nothing.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def only_if(condition: Scalar, mask: Tile) -> Tile:
+    """`condition & mask`, which Triton's interpreter gets wrong when only one is a scalar."""
+    return tl.where(condition, mask, False)
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Copy host values to the device without waiting for the work queued there."""
+    staged = torch.as_tensor(values, dtype=dtype)
+    if device.type != "cuda":
+        return staged
+    return staged.pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,242 @@
+"""Top-k, top-p and min-p as one cutoff per row: a logit is kept if it is at least the cutoff.
+
+The twin sorts. The kernels bracket the cutoff as `low <= cutoff <= high` from the block summaries,
+and narrow the bracket by weighing the logits above a pivot, which reads only the blocks that reach
+above it. Both ends snap to logits that exist, so the search ends exactly, ties included.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from specframe_kernels.launch import Pointer, Scalar, Tile
+from specframe_kernels.sampling.blocks import BLOCK, LOWEST, load_logits, relative_mass
+from specframe_kernels.sampling.options import Features
+from specframe_kernels.sampling.pools import (
+    MIN_P,
+    NUM_INTEGERS,
+    NUM_REALS,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    SamplingBatchInfo,
+)
+
+FILTER_WARPS = 8  # on an H100, 4 was as fast; 2 and 16 were slower
+_BLOCKS_PER_READ = tl.constexpr(32)
+_MOST_BLOCKS_TO_LIST = tl.constexpr(128)  # for more, reading the whole row in order is faster
+_PIVOTS = tl.constexpr(16)
+
+
+def scale_and_filter_twin(
+    logits: torch.Tensor, info: SamplingBatchInfo
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """(logits - maximum) / temperature with filtered ids at -inf, and which rows [B, R] failed.
+
+    A row fails if it holds NaN or +inf, or nothing but -inf. It comes back as zeros.
+    """
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    peaks = logits.amax(-1, keepdim=True)
+    failed = ~peaks.isfinite()
+    temperature = info.real(TEMPERATURE)
+    scaled = (logits - peaks) / torch.where(temperature > 0, temperature, 1)
+    if Features.FILTERED in info.features:
+        top_k, top_p = info.integer(TOP_K), info.real(TOP_P)
+        ranked, order = logits.sort(dim=-1, descending=True)
+        last_rank = (top_k - 1) % logits.shape[-1]  # 0, no limit, becomes the last of all
+        cutoff = ranked.gather(-1, last_rank.expand_as(peaks))
+        masses = scaled.gather(-1, order).double().exp() * (ranked >= cutoff)
+        running = masses.cumsum(-1)
+        last_rank = (running < top_p * running[..., -1:]).sum(-1, keepdim=True)
+        cutoff = torch.where(top_p < 1, ranked.gather(-1, last_rank), cutoff)
+        removed = (logits < cutoff) | (scaled < info.real(MIN_P).log())
+        scaled = scaled.masked_fill(removed, -math.inf)
+    return scaled.masked_fill(failed, 0), failed[..., 0]
+
+
+def filter_scratch(maxima: torch.Tensor, info: SamplingBatchInfo) -> torch.Tensor | None:
+    """Room for each row's list of blocks to read, if the batch has filters."""
+    if Features.FILTERED not in info.features:
+        return None
+    return torch.empty_like(maxima, dtype=torch.int32)
+
+
+@triton.jit
+def has_filters(reals: Pointer, integers: Pointer, slot: Scalar) -> Scalar:
+    return (tl.load(reals + slot * NUM_REALS + TEMPERATURE) > 0) & (
+        (tl.load(integers + slot * NUM_INTEGERS + TOP_K) > 0)
+        | (tl.load(reals + slot * NUM_REALS + TOP_P) < 1)
+        | (tl.load(reals + slot * NUM_REALS + MIN_P) > 0)
+    )
+
+
+@triton.jit
+def weigh_above(row: Tile, pivot: Scalar, BY_MASS: tl.constexpr) -> tuple[Scalar, Scalar, Scalar]:
+    """The count or mass of the logits above `pivot`, the least of them, and the greatest other.
+
+    `row` is (its logits, vocabulary size, scratch list, block maxima, maximum, 1 / temperature).
+    """
+    row_logits, vocab, scratch, maxima, peak, scale = row
+    reaches = maxima > pivot
+    num_reaching = tl.sum(reaches.to(tl.int32))
+    # A lane is 8 neighbouring ids, one thread's load, so the loops reduce within threads only.
+    within = tl.arange(0, 8)[None, :]
+    if num_reaching > _MOST_BLOCKS_TO_LIST:
+        swept_ids = tl.arange(0, _BLOCKS_PER_READ * BLOCK // 8)[:, None] * 8 + within
+        swept = _weighed_nothing(swept_ids.shape[0])
+        for first_id in range(0, vocab, _BLOCKS_PER_READ * BLOCK):
+            logits = load_logits(row_logits, first_id + swept_ids, vocab)
+            swept = _weigh(swept, logits, pivot, peak, scale, BY_MASS)
+        result = _totals(swept)
+    else:
+        places = tl.cumsum(reaches.to(tl.int32), axis=0)
+        tl.store(scratch + places - 1, tl.arange(0, maxima.shape[0]), mask=reaches)
+        tl.debug_barrier()
+        lanes = tl.arange(0, _BLOCKS_PER_READ * BLOCK // 8)
+        listed = _weighed_nothing(lanes.shape[0])
+        for first in range(0, num_reaching, _BLOCKS_PER_READ):
+            place = first + lanes // (BLOCK // 8)
+            block = tl.load(scratch + place, mask=place < num_reaching, other=maxima.shape[0])
+            ids = (block * BLOCK + lanes % (BLOCK // 8) * 8)[:, None] + within
+            listed = _weigh(
+                listed, load_logits(row_logits, ids, vocab), pivot, peak, scale, BY_MASS
+            )
+        result = _totals(listed)
+    return result[0], result[1], tl.maximum(result[2], tl.max(tl.where(reaches, LOWEST, maxima)))
+
+
+@triton.jit
+def _weighed_nothing(LANES: tl.constexpr) -> Tile:
+    zeros = tl.zeros([LANES], tl.float32)
+    return zeros, zeros + float("inf"), zeros - float("inf")
+
+
+@triton.jit
+def _weigh(
+    so_far: Tile, values: Tile, pivot: Scalar, peak: Scalar, scale: Scalar, BY_MASS: tl.constexpr
+) -> Tile:
+    above = values > pivot
+    each = relative_mass(values, peak, scale) if BY_MASS else 1.0
+    return (
+        so_far[0] + tl.sum(tl.where(above, each, 0.0), axis=1),
+        tl.minimum(so_far[1], tl.min(tl.where(above, values, float("inf")), axis=1)),
+        tl.maximum(so_far[2], tl.max(tl.where(above, LOWEST, values), axis=1)),
+    )
+
+
+@triton.jit
+def _totals(lanes: Tile) -> tuple[Scalar, Scalar, Scalar]:
+    return tl.sum(lanes[0]), tl.min(lanes[1]), tl.max(lanes[2])
+
+
+@triton.jit
+def narrow(
+    row: Tile, low: Scalar, high: Scalar, pivot: Scalar, goal: Scalar, BY_MASS: tl.constexpr
+) -> tuple[Scalar, Scalar, Scalar]:
+    """Move one end of the bracket past `pivot`, for `low <= pivot < high`; also give its weight.
+
+    The cutoff sought is the greatest logit such that it and those above it weigh at least `goal`.
+    """
+    weight, least_above, greatest_other = weigh_above(row, pivot, BY_MASS)
+    low = tl.where(weight >= goal, tl.minimum(least_above, high), low)
+    high = tl.where(weight >= goal, high, tl.maximum(greatest_other, low))
+    return low, tl.where(weight == goal, low, high), weight
+
+
+@triton.jit
+def midpoint(low: Scalar, high: Scalar) -> Scalar:
+    middle = 0.5 * low + 0.5 * high
+    return tl.where((middle >= low) & (middle < high), middle, low)
+
+
+@triton.jit
+def usable_pivot(aim: Scalar, low: Scalar, high: Scalar, passes: Scalar) -> Scalar:
+    """Where the aim is poor, halving on every other pass bounds the number of passes."""
+    aim = tl.where(aim < low, low, aim)
+    return tl.where((aim < high) & ((passes < 4) | (passes % 2 == 1)), aim, midpoint(low, high))
+
+
+@triton.jit
+def top_p_cutoff(row: Tile, low: Scalar, high: Scalar, goal: Scalar) -> Scalar:
+    while low < high:
+        low, high, _ = narrow(row, low, high, midpoint(low, high), goal, True)
+    return low
+
+
+@triton.jit
+def _top_k_cutoff(row: Tile, low: Scalar, high: Scalar, k: Scalar) -> Scalar:
+    """Counts fall about exponentially towards the peak, so their logarithms aim the next pivot."""
+    from_low, above_high = k, 0.5  # how many logits lie there, once a pass has told
+    passes = 0
+    while low < high:
+        pivot = low + (high - low) * (tl.log(from_low / k) / tl.log(from_low / above_high))
+        low, high, count = narrow(row, low, high, usable_pivot(pivot, low, high, passes), k, False)
+        from_low = tl.where(count >= k, count, from_low)
+        above_high = tl.where(count >= k, above_high, tl.maximum(count, 0.5))
+        passes += 1
+    return low
+
+
+@triton.jit
+def _bracket_maxima(
+    maxima: Tile, weights: Tile, goal: Scalar, peak: Scalar, depth: Scalar
+) -> tuple[Scalar, Scalar]:
+    """Levels close together: the blocks that reach the first weigh `goal`, but not the second.
+
+    Looks as far as `depth` below the peak. Where no level qualifies it gives LOWEST, or the peak.
+    """
+    reached = tl.full([], LOWEST, tl.float32)
+    missed = peak
+    start = peak - depth
+    for _ in tl.static_range(2):
+        levels = start + (missed - start) * (tl.arange(0, _PIVOTS) / _PIVOTS)
+        totals = tl.sum(tl.where(maxima[None, :] >= levels[:, None], weights[None, :], 0.0), axis=1)
+        reached = tl.maximum(reached, tl.max(tl.where(totals >= goal, levels, LOWEST)))
+        missed = tl.minimum(missed, tl.min(tl.where(totals >= goal, peak, levels)))
+        start = tl.maximum(start, reached)
+    return reached, missed
+
+
+@triton.jit
+def bracket_cutoff(
+    row: Tile, masses: Tile, reals: Pointer, integers: Pointer, slot: Scalar
+) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    """(low, high, the mass that top-p must keep, out of how much). Only top-p leaves `low < high`.
+
+    `masses` are the blocks' masses relative to the row's maximum.
+    """
+    _, vocab, _, maxima, peak, scale = row
+    top_k = tl.load(integers + slot * NUM_INTEGERS + TOP_K).to(tl.float32)
+    top_p = tl.load(reals + slot * NUM_REALS + TOP_P)
+    min_p = tl.load(reals + slot * NUM_REALS + MIN_P)
+    low = tl.full([], LOWEST, tl.float32)
+    if top_k > 0:
+        # k blocks that reach a level hold k logits that do.
+        ones = tl.full(maxima.shape, 1.0, tl.float32)
+        floor, _unused = _bracket_maxima(maxima, ones, top_k, peak, 32.0)
+        low = _top_k_cutoff(row, floor, peak, top_k)
+    high = low
+    goal, total = 0.0, 1.0
+    if top_p < 1:
+        total = mass_from(row, low) if top_k > 0 else tl.sum(masses)
+        goal = top_p * total
+        # All the logits below this floor together weigh less than what top-p removes.
+        low = tl.maximum(low, peak + tl.log((1 - top_p) * total / (2.0 * vocab)) / scale)
+        # The logits from a level up weigh no more than the blocks that hold them.
+        _reached, high = _bracket_maxima(maxima, masses, goal, peak, tl.minimum(peak - low, 32.0))
+    if min_p > 0:
+        low = tl.maximum(low, peak + tl.log(min_p) / scale)
+    return low, tl.maximum(high, low), goal, total
+
+
+@triton.jit
+def mass_from(row: Tile, cutoff: Scalar) -> Scalar:
+    """The mass of the logits that are at least `cutoff`."""
+    # Neighbouring floats have neighbouring bits. Zero steps over the subnormals to be safe from
+    # hardware that flushes them.
+    bits = cutoff.to(tl.int32, bitcast=True)
+    just_below = (bits + tl.where(cutoff > 0, -1, 1)).to(tl.float32, bitcast=True)
+    mass, _least, _other = weigh_above(row, tl.where(cutoff == 0, -1.2e-38, just_below), True)
+    return mass

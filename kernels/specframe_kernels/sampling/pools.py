@@ -1,0 +1,185 @@
+"""Sampling options in device tensors indexed by slot, and a batch's view of them."""
+
+import functools
+import operator
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+
+from specframe_kernels.checks import FLOATS, INTEGERS, check_tensor
+from specframe_kernels.launch import upload
+from specframe_kernels.sampling.options import Features, SamplingRequest
+
+# A slot's options are one row of `reals` and one of `integers`, so that admission is two copies.
+NUM_REALS = tl.constexpr(6)
+TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = map(tl.constexpr, range(6))
+NUM_INTEGERS = tl.constexpr(5)
+SEED, TOP_K, MIN_LENGTH, IS_ADJUSTED, IS_CONSTRAINED = map(tl.constexpr, range(5))
+# Bits of `SamplingPools.token_flags`.
+IN_PROMPT, IS_STOP = tl.constexpr(1), tl.constexpr(2)
+
+# Within these a temperature and its reciprocal are normal float32 numbers.
+_TEMPERATURE_RANGE = (1e-20, 1e20)
+
+
+class SamplingPools:
+    """Per-slot sampling state. Kernels index it by slot, so a graph follows every later change.
+
+    `lengths[slot]` counts the request's prompt and output tokens. It is the position of the next
+    token, which keys the noise: advance it on the device as tokens are emitted.
+    """
+
+    def __init__(
+        self, num_slots: int, vocab_size: int, device: torch.device | str, *, max_rows: int = 1
+    ) -> None:
+        self.num_slots, self.vocab_size, self.max_rows = num_slots, vocab_size, max_rows
+        self.lengths = torch.zeros(num_slots, dtype=torch.int32, device=device)
+        self.device = self.lengths.device
+        self.reals = self._zeros(torch.float32, NUM_REALS.value)
+        self.integers = self._zeros(torch.int64, NUM_INTEGERS.value)
+
+    # The tables as wide as the vocabulary come into being with the first request that needs them.
+
+    @functools.cached_property
+    def bias(self) -> torch.Tensor:
+        return self._zeros(torch.float32, self.vocab_size)
+
+    @functools.cached_property
+    def output_counts(self) -> torch.Tensor:
+        return self._zeros(torch.int32, self.vocab_size)
+
+    @functools.cached_property
+    def token_flags(self) -> torch.Tensor:
+        return self._zeros(torch.int8, self.vocab_size)
+
+    @functools.cached_property
+    def bitmask(self) -> torch.Tensor:
+        """[slots, max_rows, ceil(vocab / 32)] int32: bit i % 32 of word i // 32 allows id i."""
+        return self._zeros(torch.int32, self.max_rows, triton.cdiv(self.vocab_size, 32))
+
+    def assign(self, slot: int, request: SamplingRequest) -> None:
+        """Give `slot` to `request`. A request without a seed draws one."""
+        if not 0 <= slot < self.num_slots:
+            raise ValueError(f"slot must be between 0 and {self.num_slots - 1}, got {slot}")
+        adjusted = Features.ADJUSTED in request.features
+        if adjusted:
+            self._fill_tables(slot, request)
+        if request.constrained:
+            self.bitmask[slot].fill_(-1)
+        lowest, highest = _TEMPERATURE_RANGE
+        reals = [
+            request.temperature and min(max(request.temperature, lowest), highest),
+            max(request.top_p, 1e-30),
+            request.min_p,
+            request.repetition_penalty,
+            request.presence_penalty,
+            request.frequency_penalty,
+        ]
+        seed = secrets.randbits(63) if request.seed is None else request.seed
+        integers = [
+            seed - 2**64 if seed >= 2**63 else seed,
+            request.top_k if 0 < request.top_k < self.vocab_size else 0,
+            len(request.prompt_token_ids) + request.min_tokens,
+            adjusted,
+            request.constrained,
+        ]
+        self.reals[slot].copy_(upload(reals, torch.float32, self.device))
+        self.integers[slot].copy_(upload(integers, torch.int64, self.device))
+        self.lengths[slot].fill_(len(request.prompt_token_ids) + len(request.output_token_ids))
+
+    def _fill_tables(self, slot: int, request: SamplingRequest) -> None:
+        prompt, output, stop, biased = (
+            self._token_ids(name, list(getattr(request, name)))
+            for name in ("prompt_token_ids", "output_token_ids", "stop_token_ids", "logit_bias")
+        )
+        biases = upload(list(request.logit_bias.values()), torch.float32, self.device)
+        self.bias[slot].zero_().index_copy_(0, biased, biases)
+        ones = torch.ones_like(output, dtype=torch.int32)
+        self.output_counts[slot].zero_().index_add_(0, output, ones)
+        flags = self.token_flags[slot].zero_().index_fill_(0, prompt, IN_PROMPT.value)
+        flags |= torch.zeros_like(flags).index_fill_(0, stop, IS_STOP.value)
+
+    def _token_ids(self, name: str, ids: list[int]) -> torch.Tensor:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise ValueError(
+                    f"{name} holds id {token}, outside the vocabulary of {self.vocab_size}"
+                )
+        return upload(ids, torch.int64, self.device)
+
+    def _zeros(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.zeros(self.num_slots, *shape, dtype=dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class SamplingBatchInfo:
+    """A batch of requests as slots of a pool.
+
+    `features` must cover every request in the batch; it selects the kernels.
+    """
+
+    pools: SamplingPools
+    slots: torch.Tensor  # [B] int32 or int64, each a valid slot
+    features: Features
+
+    def __post_init__(self) -> None:
+        check_tensor("slots", self.slots, ["batch"], INTEGERS, self.pools.device)
+
+    @classmethod
+    def from_requests(
+        cls,
+        requests: Sequence[SamplingRequest],
+        vocab_size: int,
+        device: torch.device | str,
+        *,
+        bitmask: torch.Tensor | None = None,
+    ) -> Self:
+        """Build a batch, with a pool of its own, for a caller that keeps no pools.
+
+        `bitmask` is [B, rows, ceil(vocab / 32)] int32, and binds the `constrained` requests.
+        """
+        features = functools.reduce(
+            operator.or_, (request.features for request in requests), Features.GREEDY
+        )
+        if (bitmask is not None) != (Features.CONSTRAINED in features):
+            raise ValueError("give a bitmask if, and only if, a request has constrained=True")
+        if bitmask is not None:
+            shape = (len(requests), "rows", triton.cdiv(vocab_size, 32))
+            check_tensor("bitmask", bitmask, shape, [torch.int32])
+        max_rows = 1 if bitmask is None else bitmask.shape[1]
+        pools = SamplingPools(len(requests), vocab_size, device, max_rows=max_rows)
+        for slot, request in enumerate(requests):
+            pools.assign(slot, request)
+        if bitmask is not None:
+            pools.bitmask.copy_(bitmask)
+        return cls(pools, torch.arange(len(requests), dtype=torch.int32, device=device), features)
+
+    def __len__(self) -> int:
+        return self.slots.shape[0]
+
+    def __getitem__(self, requests: slice) -> Self:
+        """The same view of some of the requests, such as the verifying part of a mixed batch."""
+        return replace(self, slots=self.slots[requests].contiguous())
+
+    def real(self, column: tl.constexpr) -> torch.Tensor:
+        """One option of each request as [B, 1, 1], for the twins."""
+        return self.pools.reals[self.slots, column.value, None, None]
+
+    def integer(self, column: tl.constexpr) -> torch.Tensor:
+        return self.pools.integers[self.slots, column.value, None, None]
+
+    def positions(self, first_row: int, num_rows: int) -> torch.Tensor:
+        """[B, rows, 1]: the position of the token that each row of logits predicts."""
+        rows = torch.arange(first_row, first_row + num_rows, device=self.slots.device)
+        return (self.pools.lengths[self.slots, None] + rows)[..., None]
+
+    def check_logits(self, logits: torch.Tensor) -> None:
+        shape = (len(self), "rows", self.pools.vocab_size)
+        check_tensor("logits", logits, shape, FLOATS, self.pools.device)
+        if 0 in logits.shape[1:]:
+            raise ValueError(f"logits need a row and an id per request, got {list(logits.shape)}")

@@ -1,0 +1,148 @@
+"""The whole processed distribution of each row, for the rules that accept by probability."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses_triton
+from specframe_kernels.sampling.blocks import (
+    BLOCK,
+    inverse_temperature,
+    load_logits,
+    load_summary,
+    relative_mass,
+    row_pointer,
+    summarise_blocks,
+)
+from specframe_kernels.sampling.filters import (
+    FILTER_WARPS,
+    bracket_cutoff,
+    filter_scratch,
+    has_filters,
+    mass_from,
+    scale_and_filter_twin,
+    top_p_cutoff,
+)
+from specframe_kernels.sampling.pools import NUM_REALS, TEMPERATURE, SamplingBatchInfo
+from specframe_kernels.sampling.processing import process_logits
+
+_IDS_PER_PROGRAM = 4096
+
+
+def token_probabilities(
+    logits: torch.Tensor,
+    info: SamplingBatchInfo,
+    drafts: torch.Tensor | None = None,
+    *,
+    first_row: int = 0,
+) -> torch.Tensor:
+    """The distribution [B, R, V] that `sample_tokens` draws from, given the same arguments.
+
+    float32, or float64 for float64 logits. A greedy row is one-hot and a failed row is all zero.
+    """
+    logits = process_logits(logits, info, drafts, first_row=first_row)
+    if not uses_triton(logits):
+        scaled, failed = scale_and_filter_twin(logits, info)
+        greedy = F.one_hot(logits.argmax(-1), logits.shape[-1])
+        probabilities = torch.where(info.real(TEMPERATURE) > 0, scaled.softmax(-1), greedy)
+        return probabilities.masked_fill(failed[..., None], 0)
+
+    batch, rows, vocab = logits.shape
+    pools = info.pools
+    maxima, masses = summarise_blocks(logits, info, with_masses=True)
+    # Per row: maximum, cutoff and 1 / the mass kept; and the only id allowed, or -1.
+    terms = torch.empty(batch * rows, 3, dtype=torch.float32, device=logits.device)
+    only_ids = torch.empty(batch * rows, dtype=torch.int32, device=logits.device)
+    probabilities = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
+    shared = (logits, logits.stride(0), logits.stride(1), rows, vocab, terms, only_ids)
+    launch(
+        _normalise_kernel,
+        (batch * rows,),
+        *(*shared, info.slots, pools.reals, pools.integers),
+        *(maxima, masses, filter_scratch(maxima, info)),
+        WIDTH=maxima.shape[1],
+        num_warps=FILTER_WARPS,
+    )
+    launch(
+        _write_kernel,
+        (batch * rows, triton.cdiv(vocab, _IDS_PER_PROGRAM)),
+        *(*shared, info.slots, pools.reals, probabilities),
+        IDS=_IDS_PER_PROGRAM,
+    )
+    return probabilities
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["slots"])
+def _normalise_kernel(
+    logits: Pointer,
+    request_stride: Scalar,
+    row_stride: Scalar,
+    rows: Scalar,
+    vocab: Scalar,
+    terms: Pointer,
+    only_ids: Pointer,
+    slots: Pointer,
+    reals: Pointer,
+    integers: Pointer,
+    block_maxima: Pointer,
+    block_masses: Pointer,
+    scratch: Pointer,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    index = tl.program_id(0)
+    row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
+    slot = tl.load(slots + index // rows)
+    scale = inverse_temperature(reals, slot)
+    maxima = load_summary(block_maxima, index, vocab, -float("inf"), WIDTH)
+    peak, block = tl.max(maxima, axis=0, return_indices=True)
+    masses = load_summary(block_masses, index, vocab, 0.0, WIDTH)
+    masses *= relative_mass(maxima, peak, scale)
+    kept = tl.sum(masses)
+    cutoff = -float("inf")
+    only_id = -1
+    if tl.abs(peak) == float("inf"):
+        only_id = tl.cast(vocab, tl.int32)  # no id equals it, so the row comes out all zero
+    elif tl.load(reals + slot * NUM_REALS + TEMPERATURE) == 0:
+        ids = block * BLOCK + tl.arange(0, BLOCK)
+        only_id = block * BLOCK + tl.argmax(load_logits(row_logits, ids, vocab), axis=0)
+    elif scratch is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
+        if has_filters(reals, integers, slot):
+            row = (row_logits, vocab, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
+            low, high, goal, _total = bracket_cutoff(row, masses, reals, integers, slot)
+            cutoff = top_p_cutoff(row, low, high, goal)
+            kept = mass_from(row, cutoff)
+    tl.store(terms + index * 3, peak)
+    tl.store(terms + index * 3 + 1, cutoff)
+    tl.store(terms + index * 3 + 2, 1.0 / kept)
+    tl.store(only_ids + index, only_id)
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["slots"])
+def _write_kernel(
+    logits: Pointer,
+    request_stride: Scalar,
+    row_stride: Scalar,
+    rows: Scalar,
+    vocab: Scalar,
+    terms: Pointer,
+    only_ids: Pointer,
+    slots: Pointer,
+    reals: Pointer,
+    probabilities: Pointer,
+    IDS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    index = tl.program_id(0)
+    ids = tl.program_id(1) * IDS + tl.arange(0, IDS)
+    values = load_logits(row_pointer(logits, request_stride, row_stride, rows, index), ids, vocab)
+    scale = inverse_temperature(reals, tl.load(slots + index // rows))
+    shares = relative_mass(values, tl.load(terms + index * 3), scale)
+    shares *= tl.load(terms + index * 3 + 2)
+    shares = tl.where(values >= tl.load(terms + index * 3 + 1), shares, 0.0)
+    only_id = tl.load(only_ids + index)
+    shares = tl.where(only_id < 0, shares, (ids == only_id).to(tl.float32))
+    tl.store(probabilities + index.to(tl.int64) * vocab + ids, shares, mask=ids < vocab)

@@ -1,0 +1,177 @@
+"""Logit bias, penalties and masks: all that comes before the temperature."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from specframe_kernels.checks import INTEGERS, check_tensor
+from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, only_if, uses_triton
+from specframe_kernels.sampling.options import Features
+from specframe_kernels.sampling.pools import (
+    FREQUENCY,
+    IN_PROMPT,
+    IS_ADJUSTED,
+    IS_CONSTRAINED,
+    IS_STOP,
+    MIN_LENGTH,
+    NUM_INTEGERS,
+    NUM_REALS,
+    PRESENCE,
+    REPETITION,
+    SamplingBatchInfo,
+)
+
+_IDS_PER_PROGRAM = 1024
+
+
+def process_logits(
+    logits: torch.Tensor,
+    info: SamplingBatchInfo,
+    drafts: torch.Tensor | None = None,
+    *,
+    first_row: int = 0,
+) -> torch.Tensor:
+    """[B, R, V] logits after bias, penalties and masks; `logits` itself if the batch has none.
+
+    Row r follows the request's tokens and its first `first_row + r` drafts.
+    """
+    info.check_logits(logits)
+    if first_row < 0:
+        raise ValueError(f"first_row must be at least 0, got {first_row}")
+    batch, rows, vocab = logits.shape
+    adjusted, constrained = (f in info.features for f in (Features.ADJUSTED, Features.CONSTRAINED))
+    drafts_read = first_row + rows - 1
+    if drafts is not None:
+        check_tensor("drafts", drafts, [batch, drafts_read], INTEGERS, logits.device)
+    elif adjusted and drafts_read:
+        raise ValueError(f"penalties need the {drafts_read} drafts before the last row of logits")
+    if constrained and drafts_read >= info.pools.max_rows:
+        raise ValueError(
+            f"the bitmask has {info.pools.max_rows} rows; {drafts_read + 1} are needed"
+        )
+    if not (adjusted or constrained):
+        return logits
+    if not uses_triton(logits):
+        return _process_twin(logits, info, drafts, first_row)
+
+    pools = info.pools
+    processed = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
+    tables = (pools.bias, pools.output_counts, pools.token_flags) if adjusted else (None,) * 3
+    launch(
+        _process_kernel,
+        (batch, triton.cdiv(vocab, _IDS_PER_PROGRAM)),
+        *(logits, logits.stride(0), logits.stride(1), processed, rows, vocab, first_row),
+        *((drafts, drafts.stride(0)) if drafts is not None and drafts_read else (None, 0)),
+        *(info.slots, pools.lengths, pools.reals, pools.integers, *tables),
+        *(pools.bitmask if constrained else None, pools.max_rows),
+        IDS=_IDS_PER_PROGRAM,
+    )
+    return processed
+
+
+def _process_twin(
+    logits: torch.Tensor, info: SamplingBatchInfo, drafts: torch.Tensor | None, first_row: int
+) -> torch.Tensor:
+    pools, slots = info.pools, info.slots
+    _, rows, vocab = logits.shape
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    ids = torch.arange(vocab, device=logits.device)
+    if Features.ADJUSTED in info.features:
+        counts = pools.output_counts[slots, None]  # [B, 1, V]
+        if drafts is not None:
+            counts = torch.cat([counts, drafts[..., None] == ids], dim=1).cumsum(1)[:, first_row:]
+        flags = pools.token_flags[slots, None]
+        adjusted = logits + pools.bias[slots, None]
+        repetition = info.real(REPETITION)
+        penalised = torch.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
+        adjusted = torch.where((counts > 0) | (flags & IN_PROMPT.value > 0), penalised, adjusted)
+        adjusted = adjusted - (counts * info.real(FREQUENCY) + (counts > 0) * info.real(PRESENCE))
+        too_short = info.positions(first_row, rows) < info.integer(MIN_LENGTH)
+        adjusted = adjusted.masked_fill(too_short & (flags & IS_STOP.value > 0), -math.inf)
+        logits = torch.where(info.integer(IS_ADJUSTED) > 0, adjusted, logits)
+    if Features.CONSTRAINED in info.features:
+        words = pools.bitmask[slots, first_row : first_row + rows]
+        forbidden = (words[..., ids // 32] >> (ids % 32)) & 1 == 0
+        logits = logits.masked_fill(forbidden & (info.integer(IS_CONSTRAINED) > 0), -math.inf)
+    return logits
+
+
+@triton.jit(do_not_specialize=["rows", "first_row", "draft_stride", "mask_rows"])
+def _process_kernel(
+    logits: Pointer,
+    request_stride: Scalar,
+    row_stride: Scalar,
+    processed: Pointer,
+    rows: Scalar,
+    vocab: Scalar,
+    first_row: Scalar,
+    drafts: Pointer,
+    draft_stride: Scalar,
+    slots: Pointer,
+    lengths: Pointer,
+    reals: Pointer,
+    integers: Pointer,
+    bias_table: Pointer,
+    count_table: Pointer,
+    flag_table: Pointer,
+    bitmask: Pointer,
+    mask_rows: Scalar,
+    IDS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program takes a range of ids through all rows of a request, reading its tables once."""
+    await_inputs(PDL)
+    request = tl.program_id(0).to(tl.int64)
+    ids = tl.program_id(1) * IDS + tl.arange(0, IDS)
+    inside = ids < vocab
+    slot = tl.load(slots + request).to(tl.int64)
+    if bias_table is not None:
+        # The tables of a slot without adjustments still hold an earlier request's.
+        in_use = only_if(tl.load(integers + slot * NUM_INTEGERS + IS_ADJUSTED) != 0, inside)
+        bias = tl.load(bias_table + slot * vocab + ids, mask=in_use, other=0.0)
+        counts = tl.load(count_table + slot * vocab + ids, mask=in_use, other=0)
+        flags = tl.load(flag_table + slot * vocab + ids, mask=in_use, other=0)
+        repetition = tl.load(reals + slot * NUM_REALS + REPETITION)
+        presence = tl.load(reals + slot * NUM_REALS + PRESENCE)
+        frequency = tl.load(reals + slot * NUM_REALS + FREQUENCY)
+        rows_too_short = tl.load(integers + slot * NUM_INTEGERS + MIN_LENGTH)
+        rows_too_short -= tl.load(lengths + slot)
+        if drafts is not None:
+            for earlier in range(first_row - 1):
+                counts += (ids == tl.load(drafts + request * draft_stride + earlier)).to(tl.int32)
+    if bitmask is not None:
+        constrained = tl.load(integers + slot * NUM_INTEGERS + IS_CONSTRAINED) != 0
+
+    for row in range(rows):
+        depth = first_row + row
+        source = logits + request * request_stride + row * row_stride
+        values = tl.load(source + ids, mask=inside, other=0.0).to(tl.float32)
+        if bias_table is not None:
+            if drafts is not None:
+                draft = tl.load(drafts + request * draft_stride + depth - 1, depth > 0, other=-1)
+                counts += (ids == draft).to(tl.int32)
+            values += bias
+            penalised = tl.where(values > 0, values / repetition, values * repetition)
+            values = tl.where((counts > 0) | ((flags & IN_PROMPT) != 0), penalised, values)
+            values -= counts * frequency + tl.where(counts > 0, presence, 0.0)
+            too_early = only_if(depth < rows_too_short, (flags & IS_STOP) != 0)
+            values = tl.where(too_early, -float("inf"), values)
+        if bitmask is not None:
+            row_mask = bitmask + (slot * mask_rows + depth) * tl.cdiv(vocab, 32)
+            words = tl.load(row_mask + (ids >> 5), mask=only_if(constrained, inside), other=-1)
+            values = tl.where(((words >> (ids & 31)) & 1) != 0, values, -float("inf"))
+        tl.store(processed + (request * rows + row) * vocab + ids, values, mask=inside)
+
+
+def count_tokens(info: SamplingBatchInfo, tokens: torch.Tensor, num_tokens: torch.Tensor) -> None:
+    """Add the first `num_tokens` [B] of the emitted `tokens` [B, R] to the penalty counts."""
+    pools = info.pools
+    check_tensor("tokens", tokens, [len(info), "rows"], INTEGERS, pools.device)
+    check_tensor("num_tokens", num_tokens, [len(info)], INTEGERS, pools.device)
+    if Features.ADJUSTED not in info.features:
+        return
+    emitted = torch.arange(tokens.shape[1], device=tokens.device) < num_tokens[:, None]
+    cells = info.slots[:, None].long() * pools.vocab_size + tokens * emitted
+    pools.output_counts.view(-1).index_add_(0, cells.flatten(), emitted.flatten().int())

@@ -1,0 +1,228 @@
+"""The token at a position as a pure function of (processed logits, seed, position).
+
+Two-level Gumbel-max: the block with the greatest log-sum-exp plus noise, then the id within it
+with the greatest logit plus noise. It is exact, and needs about 750 random numbers a row.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch, uses_triton
+from specframe_kernels.sampling.blocks import (
+    BLOCK,
+    inverse_temperature,
+    load_logits,
+    load_summary,
+    relative_mass,
+    row_pointer,
+    summarise_blocks,
+)
+from specframe_kernels.sampling.filters import (
+    FILTER_WARPS,
+    bracket_cutoff,
+    filter_scratch,
+    has_filters,
+    midpoint,
+    narrow,
+    scale_and_filter_twin,
+    usable_pivot,
+)
+from specframe_kernels.sampling.noise import DRAFT_STREAM, TARGET_STREAM, gumbel, gumbel_twin
+from specframe_kernels.sampling.options import Features
+from specframe_kernels.sampling.pools import (
+    NUM_INTEGERS,
+    NUM_REALS,
+    SEED,
+    TEMPERATURE,
+    SamplingBatchInfo,
+)
+from specframe_kernels.sampling.processing import process_logits
+
+_PICK_WARPS = 4
+
+
+class Samples(NamedTuple):
+    tokens: torch.Tensor  # [B, R] int32, always within the vocabulary
+    failed: torch.Tensor  # [B, R] bool: the row held NaN or +inf, or allowed no id; its token is 0
+
+
+def sample_tokens(
+    logits: torch.Tensor,
+    info: SamplingBatchInfo,
+    drafts: torch.Tensor | None = None,
+    *,
+    first_row: int = 0,
+    independent: bool = False,
+) -> Samples:
+    """Sample each row of raw `logits` [B, R, V] under its request's options.
+
+    Row r gives the token at position `length + first_row + r`, after that many of `drafts`
+    [B, first_row + R - 1]. `independent` takes noise that the target never uses, as the drafts for
+    `verify_rejection` must.
+    """
+    logits = process_logits(logits, info, drafts, first_row=first_row)
+    stream = (DRAFT_STREAM if independent else TARGET_STREAM).value
+    if not uses_triton(logits):
+        return _sample_twin(logits, info, first_row, stream)
+
+    batch, rows, vocab = logits.shape
+    pools = info.pools
+    maxima, masses = summarise_blocks(logits, info, with_masses=Features.RANDOM in info.features)
+    scratch = filter_scratch(maxima, info)
+    tokens = torch.empty(batch, rows, dtype=torch.int32, device=logits.device)
+    failed = torch.empty_like(tokens, dtype=torch.bool)
+    launch(
+        _pick_kernel,
+        (batch * rows,),
+        *(logits, logits.stride(0), logits.stride(1), rows, vocab, maxima, masses, scratch),
+        *(info.slots, pools.lengths, pools.reals, pools.integers, first_row, tokens, failed),
+        STREAM=stream,
+        WIDTH=maxima.shape[1],
+        num_warps=_PICK_WARPS if scratch is None else FILTER_WARPS,
+    )
+    return Samples(tokens, failed)
+
+
+def _sample_twin(
+    logits: torch.Tensor, info: SamplingBatchInfo, first_row: int, stream: int
+) -> Samples:
+    peaks, tokens = logits.max(-1)
+    failed = ~peaks.isfinite()
+    if Features.RANDOM in info.features:
+        scaled, _ = scale_and_filter_twin(logits, info)
+        size = BLOCK.value
+        blocks = F.pad(scaled, (0, -scaled.shape[-1] % size), value=-math.inf)
+        blocks = blocks.unflatten(-1, (-1, size))  # [B, R, blocks, 256]
+        key = (info.integer(SEED), info.positions(first_row, logits.shape[1]))
+        block = (blocks.logsumexp(-1) + gumbel_twin(*key, stream, blocks.shape[2])).argmax(-1)
+        chosen = blocks.take_along_dim(block[..., None, None], dim=2)[:, :, 0]
+        within = (chosen + gumbel_twin(*key, stream + 1, size)).argmax(-1)
+        tokens = torch.where(info.real(TEMPERATURE)[..., 0] > 0, block * size + within, tokens)
+    return Samples(tokens.masked_fill(failed, 0).int(), failed)
+
+
+@triton.jit(do_not_specialize=["rows", "first_row"], do_not_specialize_on_alignment=["slots"])
+def _pick_kernel(
+    logits: Pointer,
+    request_stride: Scalar,
+    row_stride: Scalar,
+    rows: Scalar,
+    vocab: Scalar,
+    block_maxima: Pointer,
+    block_masses: Pointer,
+    scratch: Pointer,
+    slots: Pointer,
+    lengths: Pointer,
+    reals: Pointer,
+    integers: Pointer,
+    first_row: Scalar,
+    tokens: Pointer,
+    failures: Pointer,
+    STREAM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    index = tl.program_id(0)
+    row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
+    within = tl.arange(0, BLOCK)
+    if block_masses is not None:
+        # The noise needs no logits, so it is made while the pass over them still runs.
+        slot = tl.load(slots + index // rows)
+        seed = tl.load(integers + slot * NUM_INTEGERS + SEED)
+        position = tl.load(lengths + slot) + first_row + index % rows
+        is_random = tl.load(reals + slot * NUM_REALS + TEMPERATURE) > 0
+        scale = inverse_temperature(reals, slot)
+        block_noise = gumbel(seed, position, STREAM, tl.arange(0, WIDTH))
+        id_noise = gumbel(seed, position, STREAM + 1, within)
+    await_inputs(PDL)
+
+    maxima = load_summary(block_maxima, index, vocab, -float("inf"), WIDTH)
+    if block_masses is None:
+        peak, block = tl.max(maxima, axis=0, return_indices=True)
+        failed = tl.abs(peak) == float("inf")
+        scores = load_logits(row_logits, block * BLOCK + within, vocab)
+        scores = tl.where(failed, 0.0, scores)
+    else:
+        masses = load_summary(block_masses, index, vocab, 0.0, WIDTH)
+        peak = tl.max(maxima)
+        failed = tl.abs(peak) == float("inf")
+        is_random &= ~failed
+        block_scores = (maxima - peak) * scale + tl.log(masses) + block_noise
+        block = tl.argmax(tl.where(is_random, block_scores, maxima), axis=0)
+        cutoff = -float("inf")
+        if scratch is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
+            if has_filters(reals, integers, slot) & ~failed:
+                row = (row_logits, vocab, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
+                masses *= relative_mass(maxima, peak, scale)
+                bracket = bracket_cutoff(row, masses, reals, integers, slot)
+                block, cutoff = _pick_filtered(row, bracket, block_scores, block_noise, id_noise)
+        values = load_logits(row_logits, block * BLOCK + within, vocab)
+        scores = tl.where(is_random, (values - peak) * scale + id_noise, values)
+        scores = tl.where(values >= cutoff, scores, -float("inf"))
+    token = block * BLOCK + tl.argmax(scores, axis=0)
+    tl.store(tokens + index, tl.where(failed, 0, token))
+    tl.store(failures + index, failed)
+
+
+@triton.jit
+def _pick_filtered(
+    row: Tile, bracket: Tile, best_possible: Tile, block_noise: Tile, id_noise: Tile
+) -> tuple[Scalar, Scalar]:
+    """The winning block, and a cutoff that gives the same token in it as the exact one does.
+
+    A filter only lowers a block's score, so the unfiltered scores bound the true ones. The leader
+    is rescored at both ends of the bracket, which is narrowed only while the token depends on it.
+    Most rows are decided long before their cutoff is known.
+    """
+    row_logits, vocab, _, maxima, peak, scale = row
+    low, high, goal, total = bracket
+    aim, passes = midpoint(low, high), 0
+    last_pivot, last_miss = peak, tl.log(total / (total - goal))
+    blocks = tl.arange(0, maxima.shape[0])
+    within = tl.arange(0, BLOCK)
+    leader = 0
+    undecided = True
+    while undecided:
+        best_possible = tl.where(maxima >= low, best_possible, -float("inf"))
+        leader = tl.argmax(best_possible, axis=0)
+        values = load_logits(row_logits, leader * BLOCK + within, vocab)
+        rival = tl.max(tl.where(blocks == leader, -float("inf"), best_possible))
+        noise = tl.sum(tl.where(blocks == leader, block_noise, 0.0))
+        masses = relative_mass(values, peak, scale)
+        at_best = tl.log(tl.sum(tl.where(values >= low, masses, 0.0))) + noise
+        best_possible = tl.where(blocks == leader, at_best, best_possible)
+        if at_best >= rival:
+            undecided = low < high
+            if undecided:
+                at_worst = tl.log(tl.sum(tl.where(values >= high, masses, 0.0))) + noise
+                scores = tl.where(values >= low, (values - peak) * scale + id_noise, -float("inf"))
+                favourite = tl.max(tl.where(within == tl.argmax(scores, 0), values, -float("inf")))
+                undecided = (favourite < high) | (at_worst <= rival)
+                if undecided:
+                    # Ask whether the least logit that this outcome needs is kept. Mostly it is,
+                    # and one pass decides the row. If it lies below the likely cutoff, ask there.
+                    pivot = favourite
+                    if at_worst <= rival:
+                        to_win = tl.exp(rival - noise)
+                        pivot = tl.minimum(pivot, _level_holding(values, masses, to_win, low, high))
+                    pivot = tl.where((pivot > aim) & (pivot < high), pivot, aim)
+                    low, high, weight = narrow(row, low, high, pivot, goal, True)
+                    # The log of the mass left out is nearly linear in the pivot: take the secant.
+                    miss = tl.log((total - weight) / (total - goal))
+                    aim = pivot - miss * (pivot - last_pivot) / (miss - last_miss)
+                    last_pivot, last_miss, passes = pivot, miss, passes + 1
+                    aim = usable_pivot(aim, low, high, passes)
+    return leader, low
+
+
+@triton.jit
+def _level_holding(values: Tile, masses: Tile, mass: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    """The highest of 15 levels in the bracket with more than `mass` from it up, or the lowest."""
+    levels = low + (high - low) * (tl.maximum(tl.arange(0, 16), 1) / 16)
+    held = tl.sum(tl.where(values[None, :] >= levels[:, None], masses[None, :], 0.0), axis=1)
+    return tl.max(tl.where(held > mass, levels, low + (high - low) / 16))

@@ -1,0 +1,103 @@
+"""Compile every kernel for sm_90 without a GPU, by calling the ops with launches turned off.
+
+Prints a JSON line for each: its name, shared memory, and whether it waits for its predecessor.
+"""
+
+import json
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import specframe_kernels as kernels
+from specframe_kernels import launch
+from specframe_kernels.decoder import (
+    attention,
+    backlog,
+    offers,
+    pointwise,
+    product,
+    rotary,
+    sequences,
+    spread,
+)
+from specframe_kernels.decoder.rows import PagedRows, RowGroup
+
+VOCAB = 128256
+COMPILED = []
+
+
+def compile_instead_of_launching():
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        COMPILED.append(run(self, *args, grid=grid, warmup=True, **options))
+
+    triton.JITFunction.run = compile_only
+    launch.TRITON_DEVICES = {"cpu"}
+    launch.supports_pdl = lambda device: True
+
+
+def integers(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def call_sampling_ops():
+    logits, drafts = torch.zeros(1, 5, VOCAB, dtype=torch.bfloat16), integers(1, 4)
+    for options in ({"temperature": 0}, {}, {"top_k": 5}):
+        info = kernels.SamplingBatchInfo.from_requests(
+            [kernels.SamplingRequest(**options)], VOCAB, "cpu"
+        )
+        kernels.verify_match(logits, drafts, info, integers(1))
+    request = kernels.SamplingRequest(top_p=0.5, min_tokens=1, constrained=True)
+    bitmask = integers(1, 5, VOCAB // 32)
+    info = kernels.SamplingBatchInfo.from_requests([request], VOCAB, "cpu", bitmask=bitmask)
+    kernels.verify_rejection(logits, drafts, info, integers(1), torch.zeros(1, 4, VOCAB))
+    kernels.token_logprobs(logits, integers(1, 5), 4)
+    outputs = (integers(5), integers(1, 5), integers(1), integers(1, 5))
+    kernels.verify_chain_greedy(*outputs, integers(1, 5).long(), 1, 5, enable_pdl=True)
+    floats = (torch.zeros(1, 5), torch.zeros(1), logits.float(), logits.float())
+    kernels.chain_speculative_sampling_target_only(*outputs, *floats, enable_pdl=True)
+
+
+def call_decoder_ops():
+    for dtype, head_dim, requests in [(torch.bfloat16, 128, 1), (torch.bfloat16, 64, 300)]:
+        group = RowGroup(integers(requests + 1), 0, requests, 1)
+        rows = PagedRows(integers(requests), integers(requests), (group,), integers(1, 512), 16)
+        cache = torch.zeros(2, 2, 32, head_dim, dtype=dtype)
+        norms = rotary.HeadNorms(cache[:, 0, 0], 1e-6)
+        qkv = torch.zeros(requests, 12, head_dim, dtype=dtype)
+        queries = rotary.rotate_and_cache(qkv, rows, cache, torch.zeros(1), norms)
+        attention.paged_attention(
+            queries, rows, cache, 4096 if requests > 1 else None, softcap=50.0
+        )
+    hidden = torch.zeros(2, 576, dtype=torch.bfloat16)
+    pointwise.add_rms_norm(hidden, hidden, hidden[0], 1e-5)
+    pointwise.silu_and_multiply(hidden)
+    table = sequences.Sequences(integers(1, 9), integers(1), integers(1))
+    sequences.gather_candidates(table, integers(1), integers(1, 4), VOCAB)
+    verdict = kernels.Verdict(integers(1, 5), integers(1), integers(1).bool())
+    sequences.commit_tokens(table, integers(1), verdict, None, integers(1))
+    offers.offer_drafts(integers(1, 4), integers(1), integers(1, 4), None, 0, VOCAB, is_first=True)
+    spread.spread_logits(hidden, torch.arange(576), VOCAB)
+    rings = torch.zeros(2, 16, 1152, dtype=torch.bfloat16)
+    backlog.store_states(rings, integers(2), integers(2), integers(2), hidden, hidden)
+    weight = torch.zeros(4096, 576, dtype=torch.bfloat16)
+    for rows in (1, 64, 512):
+        product.matrix_product(weight[:rows], weight, None, gated=rows == 1)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching()
+    call_sampling_ops()
+    call_decoder_ops()
+    for kernel in COMPILED:
+        waits = "griddepcontrol.wait" in kernel.asm["ptx"] and kernel.metadata.launch_pdl
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "waits": waits}))

@@ -1,0 +1,210 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from specframe_kernels import Verdict
+from specframe_kernels.decoder import attention
+from specframe_kernels.decoder.attention import paged_attention
+from specframe_kernels.decoder.backlog import store_states
+from specframe_kernels.decoder.offers import NO_ORIGIN, offer_drafts
+from specframe_kernels.decoder.pointwise import add_rms_norm, silu_and_multiply
+from specframe_kernels.decoder.product import matrix_product
+from specframe_kernels.decoder.rotary import HeadNorms, rotate_and_cache
+from specframe_kernels.decoder.rows import PagedRows, RowGroup
+from specframe_kernels.decoder.sequences import Sequences, commit_tokens, gather_candidates
+from specframe_kernels.decoder.spread import spread_logits
+from support.backends import TRITON, on_both
+
+ON_GPU = TRITON.device == "cuda"
+# The interpreter has no bfloat16 arithmetic.
+DTYPES = [torch.float32, torch.bfloat16 if ON_GPU else torch.float16]
+
+
+def assert_close(twin, kernel):
+    for expected, actual in zip(twin, kernel, strict=True):
+        tolerance = 2e-5 if expected.dtype == torch.float32 else 4e-2
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def paged_rows(backend, table, page_size, spans):
+    """One group with a request for each (slot, first position, rows)."""
+    widths = [width for _, _, width in spans]
+    starts = backend.tensor(list(itertools.accumulate(widths, initial=0)))
+    return PagedRows(
+        backend.tensor([slot for slot, _, width in spans for _ in range(width)]),
+        backend.tensor([first + n for _, first, width in spans for n in range(width)]),
+        (RowGroup(starts, 0, sum(widths), max(widths)),),
+        table.to(backend.device),
+        page_size,
+    )
+
+
+def scattered_cache(lengths, page_size, kv_heads, head_dim, dtype):
+    """Shuffled pages, with NaN wherever no request has written."""
+    per_request = -(-max(lengths) // page_size)
+    table = (torch.randperm(len(lengths) * per_request) + 1).view(len(lengths), -1).int()
+    cache = torch.full((2, (table.numel() + 1) * page_size, kv_heads, head_dim), torch.nan)
+    for pages, length in zip(table, lengths, strict=True):
+        positions = torch.arange(length)
+        cells = pages[positions // page_size] * page_size + positions % page_size
+        cache[:, cells] = torch.randn(2, length, kv_heads, head_dim)
+    return table, cache.transpose(1, 2).contiguous().to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "page_size", "window", "spans"),
+    [
+        (9, 3, 64, 16, None, [(0, 300, 5), (1, 0, 5), (2, 126, 5)]),
+        (4, 1, 128, 1, None, [(0, 2400, 1)]),
+        (2, 2, 8, 5, None, [(0, 100, 70), (1, 0, 1)]),
+        (14, 2, 80, 7, 90, [(0, 250, 20), (1, 3, 2)]),
+    ],
+)
+def test_attention_equals_its_twin(dtype, heads, kv_heads, head_dim, page_size, window, spans):
+    lengths = [first + width for _, first, width in spans]
+    table, cache = scattered_cache(lengths, page_size, kv_heads, head_dim, dtype)
+    queries = torch.randn(sum(width for _, _, width in spans), heads, head_dim).to(dtype)
+
+    def run(backend):
+        rows = paged_rows(backend, table, page_size, spans)
+        inputs = (queries.to(backend.device), rows, cache.to(backend.device), window)
+        return [paged_attention(*inputs, **({"scale": 0.3, "softcap": 2.0} if window else {}))]
+
+    assert_close(*on_both(run))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_gives_a_row_the_same_bits_in_any_launch(dtype, monkeypatch):
+    length, head_dim = (5000, 128) if ON_GPU else (290, 16)
+    table, cache = scattered_cache([length, 40], 16, 2, head_dim, dtype)
+    cache, queries = cache.to(TRITON.device), torch.randn(50, 6, head_dim).to(TRITON.device, dtype)
+
+    def attend(spans, rows):
+        return paged_attention(queries[rows], paged_rows(TRITON, table, 16, spans), cache)
+
+    # The interpreter multiplies with BLAS, whose own rounding depends on a row's place.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[..., None].astype(dtype) * b).sum(1))
+    with TRITON.active():
+        chunk = attend([(0, length - 45, 45), (1, 35, 5)], slice(50))
+        assert torch.equal(attend([(0, length - 37, 5)], slice(8, 13)), chunk[8:13])
+        assert torch.equal(attend([(0, length - 1, 1)], slice(44, 45)), chunk[44:45])
+        monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_THE_GPU", 0)  # as in a large batch
+        assert torch.equal(attend([(0, length - 45, 45)], slice(45)), chunk[:45])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("with_norms", [False, True])
+def test_rotation_and_cache_write_equal_their_twin(dtype, with_norms):
+    qkv, gains = torch.randn(7, 21, 24).to(dtype), torch.randn(2, 24).to(dtype)
+    angles, table = torch.randn(12, 2, 12), torch.tensor([[2, 1, 0], [3, 0, 0]], dtype=torch.int32)
+
+    def run(backend):
+        cache = torch.zeros(2, 3, 16, 24, dtype=dtype, device=backend.device)
+        rows = paged_rows(backend, table, 4, [(0, 2, 4), (1, 3, 3)])  # the last two have no page
+        norms = HeadNorms(gains.to(backend.device), 1e-6) if with_norms else None
+        queries = rotate_and_cache(
+            qkv.to(cache.device), rows, cache, angles.to(cache.device), norms
+        )
+        assert cache.any(dim=(0, 1, 3)).nonzero().flatten().tolist() == [4, 5, 10, 11, 15]
+        return queries, cache
+
+    assert_close(*on_both(run))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [6, 1100])
+def test_norm_and_activation_equal_their_twins(dtype, width):
+    inputs = [torch.randn(shape).to(dtype) for shape in [(3, width), (3, width), (width,)]]
+
+    def run(backend):
+        update, residual, weight = (each.to(backend.device) for each in inputs)
+        return (
+            *add_rms_norm(update, residual, weight, 1e-5),
+            *add_rms_norm(update, None, weight, 1e-5),
+            silu_and_multiply(update),
+        )
+
+    assert_close(*on_both(run))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 6, 5), (17, 70, 256), (130, 36, 100)])
+def test_the_product_equals_its_twin(dtype, gated, rows, outputs, inputs):
+    operands = [torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5]
+    operands = [each.to(dtype) for each in (*operands, torch.randn(outputs))]
+    assert_close(
+        *on_both(lambda x: [matrix_product(*(y.to(x.device) for y in operands), gated=gated)])
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("shape", [(960, 576), (576, 1536), (4096, 14336), (28672, 4096)])
+def test_the_product_gives_a_row_the_same_bits_in_any_launch(shape, gated):
+    weight = torch.randn(shape, device="cuda").bfloat16() / 64
+    rows = torch.randn(2100, shape[1], device="cuda").bfloat16()
+    whole = matrix_product(rows, weight, None, gated=gated)
+    for count in (1, 5, 16, 17, 40, 100, 300, 700):
+        part = slice(3, 3 + count)
+        assert torch.equal(matrix_product(rows[part], weight, None, gated=gated), whole[part])
+
+
+def test_the_lowest_rank_with_drafts_wins_and_junk_is_cut_and_flagged(backend):
+    chosen, origins = backend.tensor([[7] * 3] * 4), backend.tensor([0] * 4)
+    later = backend.tensor([[1, 2, 3], [1, 2, 3], [1, 2**40, 3], [-1, 2, 3]], torch.int64)
+    offer_drafts(chosen, origins, later, None, 2, 50, is_first=True)
+    earlier, counts = backend.tensor([[4, 5]] * 4), backend.tensor([1, 0, -3, 0])
+    offer_drafts(chosen, origins, earlier, counts, 1, 50, is_first=False)
+    offer_drafts(chosen, origins, earlier[:, :0], None, 0, 50, is_first=False)
+    assert chosen.tolist() == [[4, -1, -1], [1, 2, 3], [1, -1, -1], [-1, -1, -1]]
+    assert origins.tolist() == [2, 4, 5, NO_ORIGIN.value]
+
+
+@pytest.mark.parametrize("tap_width", [0, 1200])
+def test_storing_states_equals_its_twin(tap_width):
+    hidden, taps = torch.randn(2, 600), torch.randn(2, tap_width)
+
+    def run(backend):
+        rings = torch.zeros(3, 4, 600 + tap_width, device=backend.device)
+        first, states = backend.tensor([9, 9, 2]), [x.to(backend.device) for x in (hidden, taps)]
+        rows = (backend.tensor([2, 0]), backend.tensor([5, 7]))
+        store_states(rings, first, *rows, states[0], states[1] if tap_width else None)
+        assert first.tolist() == [7, 9, 2]
+        return [rings]
+
+    assert_close(*on_both(run))
+
+
+def test_spreading_logits_equals_its_twin():
+    logits, ids = torch.randn(3, 70), torch.randperm(1500)[:70]
+    twin, kernel = on_both(lambda x: [spread_logits(logits.to(x.device), ids.to(x.device), 1500)])
+    assert torch.equal(twin[0][:, ids], logits)
+    assert torch.equal(twin[0], kernel[0])
+
+
+def test_candidates_are_cut_at_bad_ids_and_limits(backend):
+    table = backend.tensor([list(range(10, 20))] * 4)
+    sequences = Sequences(table, backend.tensor([3, 4, 5, 1]), backend.tensor([9, 9, 7, 0]))
+    drafts = backend.tensor([[1, 2, -1], [1, 50, 3], [1, 2, 3], [1, 2, 3], [-1, 2, 3]])
+    slots = backend.tensor([0, 1, 2, 3, 0])
+    candidates = gather_candidates(sequences, slots, drafts, 50)
+    assert candidates.num_drafts.tolist() == [2, 1, 1, 0, 0]
+    assert candidates.tokens.tolist()[:3] == [[12, 1, 2, 0], [13, 1, 0, 0], [14, 1, 0, 0]]
+    assert candidates.positions[2].tolist() == [4, 5, 6, 7]
+    assert candidates.slots[:, 3].tolist() == slots.tolist()
+
+
+def test_commit_stops_at_the_limit_and_drops_a_failed_token(backend):
+    table = backend.tensor([[9] * 6] * 3)
+    sequences = Sequences(table, backend.tensor([1, 2, 1]), backend.tensor([6, 3, 6]))
+    failed = backend.tensor([False, False, True], torch.bool)
+    verdict = Verdict(backend.tensor([[1, 2, 3]] * 3), backend.tensor([2, 2, 1]), failed)
+    notes = (backend.tensor([2, 2, 2]), backend.tensor([0, 3, 4]))
+    report = commit_tokens(sequences, backend.tensor([0, 1, 2]), verdict, *notes)
+    assert report[:, :5].tolist() == [[3, 2, 2, 0, 0], [1, 2, 2, 3, 0], [1, 1, 2, 4, 1]]
+    assert sequences.lengths.tolist() == [4, 3, 2]
+    assert table.tolist() == [[9, 1, 2, 3, 9, 9], [9, 9, 1, 9, 9, 9], [9, 1, 9, 9, 9, 9]]
