@@ -1,0 +1,1 @@
+"""Settings: their types, and where they are read from."""

@@ -1,0 +1,92 @@
+"""Reading a file of prompts."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specframe.config.parsing import MAX_DEPTH, json_cause, nesting_exceeds, parse_json
+from specframe.config.text_files import read_text
+from specframe.errors import SpecframeError
+from specframe.logs import log
+
+FilePrompt = str | list[dict[str, Any]]
+
+MAX_PROMPT_FILE_BYTES = 2**26
+_KINDS = {"prompt", "messages", "turns"}
+_COMMENT_STARTS = ("#", "//")
+
+
+def read_prompts(path: Path) -> list[FilePrompt]:
+    return [prompt for _, prompt in read_grouped_prompts(path)]
+
+
+def under_template(prompt: FilePrompt, raw: bool) -> FilePrompt:
+    """The prompt as a conversation, or if `raw` as it is."""
+    if isinstance(prompt, str):
+        return prompt if raw else [{"role": "user", "content": prompt}]
+    if raw:
+        raise SpecframeError("a prompt holds `messages`, which need the chat template: drop --raw")
+    return prompt
+
+
+def read_grouped_prompts(path: Path) -> list[tuple[str, FilePrompt]]:
+    """A .json list or .jsonl lines of records; any other file has a prompt on each line.
+
+    A record is a string, or has `prompt`, `messages` or Spec-Bench's `turns` (the first is used).
+    Each prompt comes after its `category`, which may be empty.
+    """
+    text, suffix = read_text(path, MAX_PROMPT_FILE_BYTES), path.suffix.lower()
+    # Not `splitlines`, which also cuts at separators that a prompt may hold.
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    prompts: list[tuple[str, FilePrompt]]
+    if suffix == ".json":
+        records = _parse(text, path, 1)
+        records = records if isinstance(records, list) else [records]
+        prompts = [_prompt(record, f"{path}, item {n}") for n, record in enumerate(records, 1)]
+    elif suffix in (".jsonl", ".ndjson"):
+        lines = [each for each in lines if not each[1].lstrip().startswith(_COMMENT_STARTS)]
+        prompts = [_prompt(_parse(line, path, n), f"{path}, line {n}") for n, line in lines]
+    else:
+        prompts = [("", line) for _, line in lines]
+        _warn_of_likely_misreading(path, lines)
+    if not prompts:
+        raise SpecframeError(f"{path} holds no prompts")
+    return prompts
+
+
+def _warn_of_likely_misreading(path: Path, lines: list[tuple[int, str]]) -> None:
+    """A prompt may start with anything, so neither kind of line can be dropped or refused."""
+    kinds = {_COMMENT_STARTS: "a text file has no comments", ('{"',): "JSON needs .json or .jsonl"}
+    for starts, advice in kinds.items():
+        if number := next((n for n, line in lines if line.lstrip().startswith(starts)), None):
+            log.warning(f"{path}, line {number} is taken as a prompt: {advice}")
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        value = parse_json(text)
+        if nesting_exceeds(value, MAX_DEPTH):
+            raise RecursionError
+        return value
+    except json.JSONDecodeError as error:
+        raise SpecframeError(
+            f"{path}, line {first_line + error.lineno - 1}: {json_cause(error)}"
+        ) from None
+    except RecursionError:
+        raise SpecframeError(
+            f"{path}, line {first_line}: nested more than {MAX_DEPTH} deep"
+        ) from None
+    except ValueError as error:
+        raise SpecframeError(f"{path}, line {first_line}: {error}") from None
+
+
+def _prompt(record: object, where: str) -> tuple[str, FilePrompt]:
+    category = str(record.get("category") or "") if isinstance(record, dict) else ""
+    if isinstance(record, dict) and len(kinds := _KINDS & record.keys()) > 1:
+        raise SpecframeError(f"{where}: it has {' and '.join(sorted(kinds))}; give one")
+    match record:
+        case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]}:
+            return category, prompt
+        case {"messages": list(messages)}:
+            return category, messages
+    raise SpecframeError(f"{where}: expected a string, or an object with prompt, messages or turns")

@@ -1,0 +1,61 @@
+"""What a plugin is handed at start-up."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from specframe.contract.metadata import SpecMetadata
+from specframe.contract.resources import ResourceManager
+from specframe.models.backends import check_supported, load_model
+from specframe.models.checkpoint import Checkpoint
+from specframe.models.loader import LayerLoader
+from specframe.models.model import CausalModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The model to speed up, as it is known before its weights load."""
+
+    checkpoint: Checkpoint
+    device: torch.device
+    dtype: torch.dtype
+    max_model_len: int
+    num_slots: int  # the length of a tensor indexed by slot; the last slot pads batches
+    reproducible: bool = False  # a row's result must not depend on the other rows
+
+    def open_head(self, name: str) -> Checkpoint:
+        """A draft head's files. Its weights are random if the target's are."""
+        own = self.checkpoint
+        return Checkpoint(
+            name, random_weights=own.random_weights, trust_remote_code=own.trust_remote_code
+        )
+
+    def open_model(self, name: str) -> Checkpoint:
+        """Another causal model's files, for `DraftContext.load_model`. Raises if it cannot run."""
+        checkpoint = self.open_head(name)
+        check_supported(checkpoint)
+        return checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftContext:
+    target: Target
+    model: CausalModel  # the target, for its `embed` and `logits`
+    metadata: SpecMetadata
+    resource_manager: ResourceManager
+    tokens: torch.Tensor  # [num_slots, positions] int32, read-only: each prompt and output
+    lengths: torch.Tensor  # [num_slots] int32, read-only: how many of `tokens` are real
+    # The drafter's paged KV, a tensor for each of `get_num_spec_layers`. The host fills this list
+    # once the drafter is built, when it knows how much memory is left.
+    kv_layers: list[torch.Tensor]
+
+    def load_model(self, checkpoint: Checkpoint) -> CausalModel:
+        """Another causal model, in the target's dtype and on its device."""
+        return load_model(checkpoint, self.target.dtype, self.target.device, self.tokens.shape[1])
+
+    def layer_loader(self, checkpoint: Checkpoint, config: Any = None) -> LayerLoader:
+        """Builds a head's layers, sized by a transformers `config`: by default the target's."""
+        target = self.target
+        config = config or target.checkpoint.config
+        return LayerLoader(checkpoint, config, target.dtype, target.device, self.tokens.shape[1])

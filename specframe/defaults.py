@@ -1,0 +1,36 @@
+"""The host's answer to every hook but the drafter's. It is registered like any plugin."""
+
+from specframe.config.speculative import SpeculativeConfig
+from specframe.contract.metadata import SpecMetadata
+from specframe.contract.resources import ResourceManager
+from specframe.contract.sampler import Sampler
+from specframe.contract.worker import FusedWorker, SplitWorker, Worker
+from specframe.hookspecs import hookimpl
+from specframe.sampling.samplers import MatchSampler, RejectionSampler, ThresholdSampler
+
+
+@hookimpl(trylast=True)
+def get_spec_metadata(config: SpeculativeConfig) -> SpecMetadata:
+    return SpecMetadata(num_speculative_tokens=config.num_speculative_tokens)
+
+
+@hookimpl(trylast=True)
+def get_num_spec_layers() -> int:
+    return 0
+
+
+@hookimpl(trylast=True)
+def get_spec_resource_manager() -> ResourceManager:
+    return ResourceManager()
+
+
+@hookimpl(trylast=True)
+def get_spec_sampler(config: SpeculativeConfig) -> Sampler:
+    if config.acceptance == "threshold":
+        return ThresholdSampler(config.threshold_single, config.threshold_acc)
+    return RejectionSampler() if config.acceptance == "rejection" else MatchSampler()
+
+
+@hookimpl(trylast=True)
+def get_spec_worker(capturable: bool) -> Worker:
+    return FusedWorker() if capturable else SplitWorker()

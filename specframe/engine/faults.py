@@ -1,0 +1,35 @@
+"""Containing a plugin's faults: whatever it does wrong costs its drafts, and never a request."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from specframe.errors import describe_fault
+from specframe.logs import log
+
+OUTSIDE_VOCABULARY = "it returned an id outside the vocabulary"
+
+
+class FaultLog:
+    """One mode's faults. Each kind is logged once."""
+
+    def __init__(self, mode: str) -> None:
+        self.causes: dict[tuple[str, str], str] = {}  # by method and kind of fault
+        self._mode = mode
+
+    @contextmanager
+    def contained(self, part: object, method: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report(part, method, type(error).__name__, describe_fault(error))
+
+    def report(self, part: object, method: str, kind: str, detail: str = "") -> None:
+        where = f"{type(part).__name__}.{method}"
+        if (where, kind) not in self.causes:
+            self.causes[where, kind] = cause = detail or kind
+            log.warning(
+                "a drafter failed; requests go on without those drafts",
+                mode=self._mode,
+                drafter=where,
+                cause=cause,
+            )

@@ -1,0 +1,179 @@
+"""Turning a plan into launched steps: uploads, padding, host drafts and grammar masks."""
+
+import functools
+import operator
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import triton
+
+from specframe.engine.backlog import Backlog
+from specframe.engine.clock import Moment, PhaseClock
+from specframe.engine.drafts import DraftBuffers
+from specframe.engine.graphs import Buckets, GraphCache
+from specframe.engine.host_drafting import Proposal, first_proposal
+from specframe.engine.launched import LaunchedStep, Timing
+from specframe.engine.parts import Parts
+from specframe.engine.policy import draft_lengths
+from specframe.engine.prefill import PrefillPacker, PrefillSize
+from specframe.engine.request import Request
+from specframe.engine.scheduler import Plan
+from specframe.engine.slots import MAX_BACKLOG, SlotList, SlotState
+from specframe.engine.step import Carried, DeviceStep, StepResources, StepShape
+from specframe_kernels import Features
+
+Proposals = Sequence[Proposal | None]
+
+_NOTICEABLE_SECONDS = 1e-3
+
+
+class Runner:
+    def __init__(
+        self,
+        parts: Parts,
+        state: SlotState,
+        backlog: Backlog | None,
+        graphs: GraphCache[Carried] | None,
+        max_graph_rows: int,
+    ) -> None:
+        self.parts, self.state, self.backlog, self.graphs = parts, state, backlog, graphs
+        self.clock: PhaseClock | None = None  # set it to time the phases of decode steps
+        self._graph_lengths = draft_lengths(parts.max_drafts)
+        self._buckets = Buckets(state.padding_slot)
+        self._packer = PrefillPacker(state, max_graph_rows if graphs else 0)
+        self._decoding, self._catching_up = SlotList(state), SlotList(state)
+        buffers = DraftBuffers(state, parts.max_drafts)
+        self._resources = StepResources(
+            parts=parts, state=state, buffers=buffers, backlog=backlog, graphs=graphs
+        )
+
+    def capture_common_graphs(self, lengths: list[int], token_budget: int) -> None:
+        """Greedy steps of every size, on padding alone. Others wait for their use."""
+        if self.graphs is None:
+            return
+        shapes = [StepShape(0, 0, prefill=size) for size in self._packer.sizes_for_one_chunk]
+        on_device = self.parts.on_device
+        shapes += [
+            StepShape(
+                size,
+                k,
+                drafts_on_device=bool(k and on_device.members),
+                fills_backlog=not k and self.backlog is not None,
+            )
+            for size in self._buckets.sizes
+            for k in (self._graph_lengths if self.parts.on_host else lengths)
+            if size * (k + 1) <= token_budget
+        ]
+        # Largest first, so that the smaller graphs fit in the memory that it leaves.
+        for shape in reversed(shapes):
+            for _ in ("compile", "capture"):
+                self.parts.worker.execute(self._step(shape, Plan(shape.k), []))
+
+    def launch(self, plan: Plan, running: Sequence[Request]) -> list[LaunchedStep]:
+        """A prefill that fits a graph goes on its own: two graphs beat one eager step."""
+        size = self._packer.graph_size(plan.chunks) if plan.chunks else None
+        if size is None:
+            return [self._launch(plan, running, None)] if plan.decodes or plan.chunks else []
+        steps = [self._launch(replace(plan, chunks=[]), running, None)] if plan.decodes else []
+        return [*steps, self._launch(replace(plan, decodes=[]), running, size)]
+
+    def _launch(
+        self, plan: Plan, running: Sequence[Request], size: PrefillSize | None
+    ) -> LaunchedStep:
+        device, backlog = self.state.device, self.backlog
+        warm_ups = self.graphs.num_warm_ups if self.graphs else 0
+        fills_backlog = backlog is not None and not plan.k and not plan.chunks
+        if backlog is not None and plan.decodes:
+            if backlog.steps >= (MAX_BACKLOG if fills_backlog else 1):
+                self._catch_up(backlog, running)
+            backlog.steps += fills_backlog
+
+        start, started = Moment(device), time.perf_counter()
+        proposals: Proposals = []
+        if self.parts.on_host and plan.k:
+            proposals = [first_proposal(self.parts.on_host, each, plan.k) for each in plan.decodes]
+        proposing_seconds = time.perf_counter() - started
+        shape = self._shape(plan, proposals)._replace(fills_backlog=fills_backlog, prefill=size)
+        step = self._step(shape, plan, proposals)
+        if Features.CONSTRAINED in shape.features:
+            step.launch(step.draft)
+            self._upload_masks(plan, step, shape.k)
+        self.parts.worker.execute(step)
+
+        timing = None
+        if not plan.chunks and (self.graphs is None or self.graphs.num_warm_ups == warm_ups):
+            timing = Timing(self._timed_length(plan, shape, proposing_seconds), start)
+            if shape.clock is not None:
+                Moment(device).wait()
+                shape.clock.add_step(["target", *step.phases], proposing_seconds)
+        groups = [requests for requests in (plan.decodes, plan.finishing) if requests]
+        return LaunchedStep(groups, step.reports()[: len(groups)], device, timing)
+
+    def _timed_length(self, plan: Plan, shape: StepShape, proposing_seconds: float) -> int:
+        """The host's proposals count at their own length, but asking in vain is not always free."""
+        if self.parts.on_device.members:
+            return plan.k
+        has_cost = self.state.device.type == "cuda" or proposing_seconds > _NOTICEABLE_SECONDS
+        return shape.k or min(plan.k, has_cost)  # on a GPU, asking stops the host running ahead
+
+    def _shape(self, plan: Plan, proposals: Proposals) -> StepShape:
+        num_decodes, on_device = len(plan.decodes), self.parts.on_device
+        drafts_on_device = bool(plan.k and plan.decodes and on_device.members)
+        if drafts_on_device and proposals:
+            first_rank = on_device.members[0].rank
+            drafts_on_device = any(x is None or x.rank > first_rank for x in proposals)
+        k = max((len(each.tokens) for each in proposals if each), default=0)
+        if drafts_on_device:
+            k = max(k, min(plan.k, on_device.max_drafts))
+        if self.graphs is not None and not plan.chunks:
+            num_decodes = self._buckets.round_up(num_decodes)
+            k = min(next(length for length in self._graph_lengths if length >= k), plan.k)
+        emitting = plan.decodes + plan.finishing
+        features = functools.reduce(operator.or_, {r.features for r in emitting}, Features.GREEDY)
+        top_n = max((r.top_logprobs for r in emitting if r.top_logprobs is not None), default=None)
+        if top_n:  # rounded up, so that there are few graphs
+            top_n = min(triton.next_power_of_2(top_n), self.state.pools.vocab_size)
+        clock = None if plan.chunks else self.clock
+        return StepShape(num_decodes, k, features, top_n, drafts_on_device, clock=clock)
+
+    def _step(self, shape: StepShape, plan: Plan, proposals: Proposals) -> DeviceStep:
+        slots = self._decoding.set(plan.decodes, shape.num_decodes)
+        drafts = prefill = None
+        if self.parts.on_host and shape.k:
+            drafts = self._resources.buffers.propose(proposals, shape.num_decodes, shape.k)
+        if plan.chunks or shape.prefill:
+            first_row = shape.num_decodes * (shape.k + 1)
+            prefill = self._packer.pack(plan.chunks, first_row, shape.prefill)
+        return DeviceStep(self._resources, shape, slots, prefill, drafts)
+
+    def _catch_up(self, backlog: Backlog, running: Sequence[Request]) -> None:
+        drafters, graphs = self.parts.on_device, self.graphs
+        requests, width = len(running), backlog.steps
+        if graphs is not None:
+            requests, width = self._buckets.round_up(requests), triton.next_power_of_2(width)
+        slots = self._catching_up.set(running, requests)
+
+        def read_backlog() -> Carried:
+            drafters.run(drafters.patient, backlog.take(slots, width))
+            return Carried()
+
+        if graphs is not None and drafters.capturable:
+            graphs.run(("catch up", requests, width), read_backlog)
+        else:
+            read_backlog()
+        backlog.steps = 0
+
+    def _upload_masks(self, plan: Plan, step: DeviceStep, k: int) -> None:
+        """The one place where a step waits for the device: the masks depend on the drafts."""
+        drafts = step.carried.drafts
+        lines = [] if drafts is None else drafts.tokens.tolist()
+        drafts_of: dict[Request, list[int]] = dict(zip(plan.decodes, lines, strict=False))
+        bound = [(r, r.grammar) for r in plan.decodes + plan.finishing if r.grammar is not None]
+        bitmask = self.state.pools.bitmask
+        masks = np.full((len(bound), k + 1, bitmask.shape[2]), -1, dtype=np.int32)
+        for (request, grammar), rows in zip(bound, masks, strict=True):
+            grammar.fill_masks(drafts_of.get(request, []), rows)
+        slots = self.state.upload([request.held.slot for request, _ in bound])
+        bitmask[slots, : k + 1] = self.state.upload(masks)

@@ -1,0 +1,40 @@
+"""The one error that a user's mistake raises, and help with its wording."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class SpecframeError(ValueError):
+    """A setting, file, model or plugin that cannot be used. The message names the cause."""
+
+
+def nearest(name: str, valid: Iterable[str], similarity: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(name.lower(), list(valid), n=1, cutoff=similarity)
+    return matches[0] if matches else None
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str], prefix: str = "") -> str:
+    """`prefix` is shown with the name, and plays no part in finding the nearest."""
+    choices = sorted(valid)
+    if suggestion := nearest(name, choices):
+        return f"unknown {kind} {prefix + name!r}; did you mean {prefix + suggestion!r}?"
+    return f"unknown {kind} {prefix + name!r}; the choices are {', '.join(choices)}"
+
+
+def describe_fault(error: BaseException) -> str:
+    """A plugin's error, with the last line outside torch and the host that it passed through."""
+    if isinstance(error, SpecframeError):
+        return str(error)
+    libraries = {"torch", "pluggy", "importlib", "specframe", "specframe_kernels"}
+    where = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in libraries:
+            where = f" ({Path(frame.f_code.co_filename).name}:{line})"
+    return f"{type(error).__name__}: {first_line(error)}{where}"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to stand inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

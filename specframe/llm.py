@@ -1,0 +1,151 @@
+"""The entry point for Python callers."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from specframe.config.settings import load_settings
+from specframe.contract.drafter import Drafter, TokenDrafter
+from specframe.engine.build import build_runtime
+from specframe.engine.intake import Conversation, Prompt
+from specframe.engine.output import Output, Piece
+from specframe.engine.speculation import resolve_cascade
+from specframe.engine.tally import DraftCounts
+from specframe.errors import SpecframeError
+from specframe.sampling.params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+OnOutput = Callable[[int, Output], None] | None
+
+
+class LLM:
+    """A model, ready to generate. Use it from one thread at a time.
+
+    The keyword arguments are the config file's top-level keys: `speculative_config`, `dtype`,
+    `device`, `load_format`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `page_size`,
+    `num_pages`, `enable_prefix_caching`, `enforce_eager`, `reproducible` and `trust_remote_code`.
+    They override `SPECFRAME_*` variables.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        drafter: TokenDrafter | type[Drafter] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._start(None, drafter, {"model": model, **settings})
+
+    @classmethod
+    def from_config(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        drafter: TokenDrafter | type[Drafter] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Read a YAML, TOML or JSON file. Variables override it, and arguments override both."""
+        llm = cls.__new__(cls)
+        llm._start(Path(path), drafter, settings)
+        return llm
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt] | Prompt,
+        params: Params = None,
+        *,
+        on_output: OnOutput = None,
+    ) -> list[Output]:
+        """Continue each prompt, a string (with no chat template) or a list of ids.
+
+        `params` is one object, or one for each prompt. `on_output(index, output)` is called as
+        each one ends. A KeyboardInterrupt carries `outputs`, with the unfinished ones aborted.
+        """
+        return self._run(_as_list(prompts, Integral), params, on_output, is_chat=False)
+
+    def chat(
+        self,
+        messages: Sequence[Conversation] | Conversation,
+        params: Params = None,
+        *,
+        on_output: OnOutput = None,
+    ) -> list[Output]:
+        """Like `generate`, for one conversation or a list of them, under the chat template."""
+        return self._run(_as_list(messages, Mapping), params, on_output, is_chat=True)
+
+    def stream(
+        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+    ) -> Generator[Piece, None, None]:
+        """Yield one prompt's or conversation's output as it grows. Closing the stream aborts it."""
+        (params,) = _one_for_each(params, 1)
+        request = self._intake.prepare(prompt, params, is_chat=_starts_with(prompt, Mapping))
+        return self._engine.stream(request)
+
+    def draft_counts(self) -> dict[str, DraftCounts]:
+        """Each drafter's totals since start-up, by the name of its mode."""
+        return self._engine.tally.counts()
+
+    def _start(
+        self,
+        path: Path | None,
+        drafter: TokenDrafter | type[Drafter] | None,
+        arguments: Mapping[str, Any],
+    ) -> None:
+        settings = load_settings(path, arguments)
+        cascade = resolve_cascade(settings, drafter)
+        self._engine, self._intake = build_runtime(settings.engine, cascade)
+
+    def _run(
+        self, prompts: Sequence[object], params: Params, on_output: OnOutput, *, is_chat: bool
+    ) -> list[Output]:
+        pairs = zip(prompts, _one_for_each(params, len(prompts)), strict=True)
+        requests = [self._intake.prepare(*pair, is_chat=is_chat) for pair in pairs]
+        unfinished = {request: index for index, request in enumerate(requests)}
+        outputs: dict[int, Output] = {}
+        try:
+            for request in requests:
+                self._engine.add(request)
+            news = requests  # those that cannot run have ended already
+            while True:
+                for request in news:
+                    if request in unfinished and (output := request.output.result):
+                        index = unfinished.pop(request)
+                        outputs[index] = output
+                        if on_output is not None:
+                            on_output(index, output)
+                if not unfinished:
+                    return [outputs[index] for index in range(len(requests))]
+                # A callback that generates can end our requests in steps of its own.
+                news = self._engine.step() if self._engine.has_requests else list(unfinished)
+        except BaseException as error:
+            for request in requests:
+                self._engine.abort(request)
+            if isinstance(error, KeyboardInterrupt):
+                vars(error)["outputs"] = [request.output.result for request in requests]
+            raise
+
+
+def _as_list(prompts: Any, part: type) -> list[object]:
+    """Several prompts, or a single one, which is told by starting with a `part`."""
+    if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise SpecframeError(f"expected a prompt or a list of them, got a {type(prompts).__name__}")
+    if isinstance(prompts, str):
+        return [prompts]
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [items] if _starts_with(items, part) else items
+
+
+def _starts_with(items: object, kind: type) -> bool:
+    return isinstance(items, Sequence) and len(items) > 0 and isinstance(items[0], kind)
+
+
+def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
+        raise SpecframeError(f"params must be a SamplingParams or a list of them, got {params!r}")
+    if len(params) != count:
+        raise SpecframeError(f"{len(params)} SamplingParams were given for {count} prompts")
+    return params

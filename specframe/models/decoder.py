@@ -1,0 +1,65 @@
+"""The native decoder for the Llama, Mistral, Qwen2 and Qwen3 families."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+
+from specframe.models.architecture import kv_shape_of
+from specframe.models.checkpoint import Checkpoint
+from specframe.models.layers import DecoderLayer, Stream
+from specframe.models.linear import Linear
+from specframe.models.loader import LayerLoader
+from specframe.models.model import CausalModel, ModelOutput, join_taps
+from specframe_kernels.decoder.rows import PagedRows
+
+
+class Decoder(CausalModel):
+    capturable = True
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        device: torch.device,
+        positions: int,
+        reproducible: bool,
+    ) -> None:
+        config = checkpoint.config
+        load = LayerLoader(checkpoint, config, dtype, device, positions, reproducible)
+        table_shape = (config.vocab_size, config.hidden_size)
+        prefixes = [f"model.layers.{index}" for index in range(checkpoint.num_layers)]
+        self.kv_shapes = [kv_shape_of(config)] * len(prefixes)
+        self._embedding = load.tensor("model.embed_tokens.weight", *table_shape)
+        self._layers = [
+            cast(DecoderLayer, load.layer(x, index)) for index, x in enumerate(prefixes)
+        ]
+        self._norm = load.norm("model.norm")
+        is_tied = config.tie_word_embeddings and not load.has("lm_head.weight")
+        head = self._embedding if is_tied else load.tensor("lm_head.weight", *table_shape)
+        self._head = Linear(head, reproducible=reproducible)
+        load.refuse_unread("lm_head.", "model.norm.", *(f"{prefix}." for prefix in prefixes))
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return F.embedding(tokens, self._embedding)
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        rows: PagedRows,
+        kv_layers: Sequence[torch.Tensor],
+        tapped_layers: Sequence[int] = (),
+    ) -> ModelOutput:
+        stream: Stream = (self.embed(tokens), None)
+        tapped = {}
+        for index, (layer, cache) in enumerate(zip(self._layers, kv_layers, strict=True)):
+            normed, residual = layer.norm.of_sum(*stream)
+            if index in tapped_layers:
+                tapped[index] = residual
+            stream = layer.feed_forward(layer.attention(normed, rows, cache), residual)
+        hidden, tapped[len(self._layers)] = self._norm.of_sum(*stream)
+        return ModelOutput(hidden, join_taps(tapped, tapped_layers))
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._head(hidden)

@@ -1,0 +1,67 @@
+"""The pieces of a native decoder layer."""
+
+from dataclasses import dataclass
+
+import torch
+
+from specframe.models.linear import Linear
+from specframe_kernels.decoder.attention import paged_attention
+from specframe_kernels.decoder.pointwise import add_rms_norm
+from specframe_kernels.decoder.rotary import HeadNorms, rotate_and_cache
+from specframe_kernels.decoder.rows import PagedRows
+
+# The residual stream as (update, residual), which the next norm adds up in its own launch.
+Stream = tuple[torch.Tensor, torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: torch.Tensor
+    eps: float
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.of_sum(rows.contiguous(), None)[0]
+
+    def of_sum(
+        self, update: torch.Tensor, residual: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """(the norm of the sum, the sum)."""
+        return add_rms_norm(update, residual, self.weight, self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    qkv: Linear
+    output: Linear
+    head_norms: HeadNorms | None
+    angles: torch.Tensor
+    window: int | None
+
+    def __call__(self, normed: torch.Tensor, rows: PagedRows, cache: torch.Tensor) -> torch.Tensor:
+        qkv = self.qkv(normed).unflatten(1, (-1, cache.shape[-1]))
+        queries = rotate_and_cache(qkv, rows, cache, self.angles, self.head_norms)
+        return self.output(paged_attention(queries, rows, cache, self.window).flatten(1))
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """The second half of a layer: its norm and its gated MLP."""
+
+    norm: Norm
+    gate_up: Linear
+    down: Linear
+
+    def __call__(self, update: torch.Tensor, residual: torch.Tensor) -> Stream:
+        normed, residual = self.norm.of_sum(update, residual)
+        return self.down(self.gate_up.gated(normed)), residual
+
+
+@dataclass(frozen=True)
+class DecoderLayer:
+    norm: Norm
+    attention: Attention
+    feed_forward: FeedForward
+
+    def __call__(self, stream: Stream, rows: PagedRows, cache: torch.Tensor) -> Stream:
+        normed, residual = self.norm.of_sum(*stream)
+        return self.feed_forward(self.attention(normed, rows, cache), residual)

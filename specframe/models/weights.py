@@ -1,0 +1,81 @@
+"""Named tensors from a checkpoint's files, or random ones for benchmarks."""
+
+import functools
+import pickle
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from specframe.errors import SpecframeError, first_line
+
+_FP8_BLOCK = 128
+
+
+class Weights:
+    def __init__(self, model: str, files: Sequence[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._model = model
+        self._getters: dict[str, Callable[[], torch.Tensor]] = {}
+        for path in files:
+            try:
+                self._open(path)
+            except pickle.UnpicklingError:
+                raise SpecframeError(f"{path} is damaged, or holds more than tensors") from None
+            except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+                cause = first_line(error)
+                raise SpecframeError(f"{path} is damaged or incomplete: {cause}") from None
+        self.unread = set(self.shapes)  # names that nothing has asked for yet
+
+    def read(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """The tensor `name`, which must exist and have `shape`."""
+        if name not in self.shapes:
+            raise SpecframeError(f"{self._model} lacks the tensor {name}")
+        if self.shapes[name] != tuple(shape):
+            raise SpecframeError(
+                f"{name} of {self._model} has shape {list(self.shapes[name])}, "
+                f"and the config calls for {list(shape)}"
+            )
+        self.unread.discard(name)
+        tensor = self._getters[name]()
+        if f"{name}_scale_inv" in self.shapes:  # DeepSeek's FP8: a scale for each square block
+            blocks = [-(-size // _FP8_BLOCK) for size in shape]
+            scales = self.read(f"{name}_scale_inv", blocks, torch.float32, tensor.device)
+            scales = scales.repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
+            tensor = tensor.float() * scales[: shape[0], : shape[1]]
+        # A copy, or the tensor would change with the file that it maps.
+        return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _open(self, path: Path) -> None:
+        if path.suffix == ".safetensors":
+            file = safe_open(path, framework="pt")
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                self._getters[name] = functools.partial(file.get_tensor, name)
+            return
+        # `weights_only` keeps a pickle from running code.
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+            raise SpecframeError(f"{path} must hold a dict of tensors")
+        for name, tensor in tensors.items():
+            self.shapes[name], self._getters[name] = tuple(tensor.shape), tensor.detach
+
+
+class RandomWeights(Weights):
+    """Lists no tensor and has every one. The same name gives the same values on one device."""
+
+    def __init__(self) -> None:
+        super().__init__("random weights", [])
+
+    def read(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.zeros(tuple(shape), dtype=dtype, device=device)
+        if not dtype.is_floating_point:
+            return tensor
+        return tensor.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)

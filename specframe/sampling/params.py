@@ -1,0 +1,74 @@
+"""A request's sampling options."""
+
+import dataclasses
+from typing import Any, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic.dataclasses import dataclass
+
+from specframe.errors import unknown_name
+from specframe_kernels import SamplingRequest
+
+_KERNEL_OPTIONS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+class SamplingParams:
+    """Defaults are neutral. Order: bias, penalties, masks, temperature, top-k, top-p, min-p."""
+
+    max_tokens: int | None = Field(default=256, ge=1)  # None: to the end of the context
+    min_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = Field(default=None, ge=0)
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_option(cls, arguments: Any) -> Any:
+        valid = [field.name for field in dataclasses.fields(cls)]
+        for name in getattr(arguments, "kwargs", None) or ():
+            if name not in valid:
+                raise ValueError(unknown_name("sampling option", name, valid))
+        return arguments
+
+    @field_validator("stop")
+    @classmethod
+    def _refuse_empty_stop(cls, stop: str | list[str] | None) -> str | list[str] | None:
+        if stop == "" or (isinstance(stop, list) and "" in stop):
+            raise ValueError("a stop string must not be empty")
+        return stop
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        kernel_request(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        if sum(each is not None for each in (self.json_schema, self.regex, self.grammar)) > 1:
+            raise ValueError("give only one of json_schema, regex and grammar")
+        return self
+
+
+def kernel_request(params: SamplingParams) -> SamplingRequest:
+    """The options that the kernels apply, checked by their rules."""
+    options = {name: getattr(params, name) for name in _KERNEL_OPTIONS}
+    return SamplingRequest(logit_bias=params.logit_bias or {}, **options)

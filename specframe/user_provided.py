@@ -1,0 +1,27 @@
+"""The mode of `LLM(drafter=...)`: a plugin made on the spot around the user's object."""
+
+from specframe.contract.context import DraftContext
+from specframe.contract.drafter import Drafter, TokenDrafter
+from specframe.contract.mode import SpecMode
+from specframe.errors import SpecframeError
+from specframe.hookspecs import hookimpl
+
+USER_PROVIDED = SpecMode(name="user_provided", summary="The drafter given as LLM(drafter=...)")
+
+
+class UserProvidedPlugin:
+    def __init__(self, drafter: TokenDrafter | type[Drafter]) -> None:
+        is_drafter_class = isinstance(drafter, type) and issubclass(drafter, Drafter)
+        if not (is_drafter_class or isinstance(drafter, TokenDrafter)):
+            raise SpecframeError(
+                f"drafter must be a TokenDrafter instance or a Drafter subclass, got {drafter!r}"
+            )
+        self._drafter = drafter
+
+    @hookimpl
+    def get_spec_mode(self) -> SpecMode:
+        return USER_PROVIDED
+
+    @hookimpl
+    def get_spec_drafter(self, context: DraftContext) -> Drafter | TokenDrafter:
+        return self._drafter(context) if isinstance(self._drafter, type) else self._drafter

@@ -1,0 +1,48 @@
+"""The adaptive draft length, on simulated step costs."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from specframe.engine.policy import AdaptiveLength
+
+
+def simulate(policy, requests, accuracy, cost_per_draft, steps=1500):
+    generator, chosen = random.Random(0), []
+    for step in range(steps):
+        k = policy.choose(requests).k
+        accepted = [
+            next((n for n in range(k) if generator.random() >= accuracy), k)
+            for _ in range(requests)
+        ]
+        drift = 1 + step / steps  # contexts grow
+        policy.record(requests, k, (1 + cost_per_draft * k) * drift, accepted)
+        chosen.append(k)
+    return Counter(chosen[steps // 2 :])
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "cost_per_draft", "best"), [(0.9, 0.05, 4), (0.0, 0.2, 0), (0.5, 0.25, 1)]
+)
+def test_it_settles_on_the_fastest_length(accuracy, cost_per_draft, best):
+    chosen = simulate(AdaptiveLength(4), 16, accuracy, cost_per_draft)
+    assert chosen[best] > 0.85 * chosen.total()
+
+
+def test_it_turns_off_under_load_and_comes_back():
+    policy = AdaptiveLength(4)
+    assert simulate(policy, 64, 0.3, 0.8).most_common(1)[0][0] == 0
+    assert simulate(policy, 1, 0.3, 0.01).most_common(1)[0][0] > 0
+
+
+def test_a_draining_batch_does_not_probe_at_every_size():
+    policy = AdaptiveLength(4)
+    simulate(policy, 64, 0.0, 0.2)
+    assert {policy.choose(requests).k for requests in (32, 16, 8, 4, 2, 1)} == {0}
+
+
+def test_it_comes_back_when_the_drafter_improves():
+    policy = AdaptiveLength(4)
+    assert simulate(policy, 1, 0.0, 0.1).most_common(1)[0][0] == 0
+    assert simulate(policy, 1, 0.9, 0.1).most_common(1)[0][0] == 4

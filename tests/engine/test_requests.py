@@ -1,0 +1,253 @@
+"""A request's life: limits, preemption, aborts and failures."""
+
+import itertools
+
+import pytest
+import torch
+
+from specframe import Drafter, Drafts, SamplingParams, SpecframeError, TokenDrafter
+from support.drafters import Oracle, Scripted
+from support.models import VOCAB, assert_all_pages_free, ids, random_prompts, tiny_llm
+
+LONG = SamplingParams(max_tokens=24, seed=1, ignore_eos=True)
+PROMPTS = random_prompts([5, 8, 3, 7])
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return tiny_llm(tiny).generate(PROMPTS, LONG)
+
+
+def test_preempted_requests_equal_their_solo_runs_and_the_drafter_is_told(tiny, plain):
+    events = []
+
+    class Watching(Oracle):
+        def for_request(self, request):
+            events.append(("start", request.id))
+            return self
+
+        def on_request_end(self, request):
+            events.append(("end", request.id))
+
+    llm = tiny_llm(tiny, Watching(PROMPTS, plain, 0.6), page_size=4, num_pages=14)
+    assert ids(llm.generate(PROMPTS, LONG)) == ids(plain)
+    assert len(events) > 2 * len(PROMPTS)
+    for request in range(len(PROMPTS)):
+        own = [kind for kind, owner in events if owner == request]
+        assert own == ["start", "end"] * (len(own) // 2)
+    assert_all_pages_free(llm)
+
+
+def test_prefill_and_verification_share_a_step(tiny, plain):
+    shapes = []
+
+    class Watching(Drafter):
+        def draft(self, batch):
+            return Drafts(torch.ones(len(batch.slots), 1, dtype=torch.int64))
+
+        def run(self, outcome):
+            shapes.append((len(outcome.logits), len(outcome.slots), len(outcome.tokens)))
+
+    llm = tiny_llm(tiny, Watching, k=2, max_num_batched_tokens=9)
+    assert ids(llm.generate(PROMPTS, LONG)) == ids(plain)
+    assert any(0 < verifying < requests for verifying, requests, _ in shapes)
+    assert max(rows for _, _, rows in shapes) == 9
+
+
+@pytest.mark.parametrize("length", [28, 60, 61, 62, 63])
+def test_the_context_limit_ends_a_request(tiny, length):
+    prompts, params = random_prompts([length]), SamplingParams(seed=0, ignore_eos=True)
+    expected = tiny_llm(tiny, max_model_len=64).generate(prompts, params)
+    (output,) = tiny_llm(tiny, Oracle(prompts, expected), 5, max_model_len=64).generate(
+        prompts, params
+    )
+    assert (output.finish_reason, len(output.token_ids)) == ("length", 64 - length)
+    assert output.token_ids == expected[0].token_ids
+
+
+def test_a_small_pool_limits_the_length_and_says_so(tiny, caplog):
+    llm = tiny_llm(tiny, page_size=4, num_pages=3)
+    fits, too_long = llm.generate(random_prompts([5, 12]), LONG)
+    assert (len(fits.token_ids), fits.finish_reason, too_long.finish_reason) == (
+        7,
+        "length",
+        "error",
+    )
+    assert "max_model_len=12" in caplog.text
+
+
+def test_bad_prompts_fail_alone(tiny, plain):
+    bad = {"empty": "", "holds id 300": [1, VOCAB], "no room": [1] * 256, "token ids": [1.5]}
+    bad["not valid Unicode"] = "a\ud800"
+    *failed, good = tiny_llm(tiny).generate([*bad.values(), PROMPTS[0]], LONG)
+    assert good == plain[0]
+    for cause, output in zip(bad, failed, strict=True):
+        assert (output.finish_reason, output.token_ids) == ("error", [])
+        assert cause in output.error
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temperature": -1}, "temperature must be"),
+        ({"top_p": 1.5}, "top_p must be"),
+        ({"top_k": -2}, "top_k must be"),
+        ({"frequency_penalty": 1e39}, "frequency_penalty must be"),
+        ({"max_tokens": None, "min_tokens": 2**63}, "min_tokens must be"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"min_tokens": 9, "max_tokens": 3}, "exceeds max_tokens"),
+        ({"stop": [""]}, "must not be empty"),
+        ({"regex": "a", "grammar": "b"}, "only one of"),
+        ({"temprature": 1}, "did you mean 'temperature'"),
+        ({"logit_bias": {VOCAB: 1}}, "logit_bias holds id 300"),
+        ({"stop_token_ids": [-1]}, "stop_token_ids holds id -1"),
+        ({"logprobs": VOCAB + 1}, "only 300 ids"),
+    ],
+)
+def test_bad_parameters_raise_before_any_work(tiny, options, message):
+    with pytest.raises(ValueError, match=message):
+        tiny_llm(tiny).stream("a", SamplingParams(**options))
+
+
+def test_parameters_must_match_the_prompts(tiny):
+    with pytest.raises(SpecframeError, match="1 SamplingParams were given for 2 prompts"):
+        tiny_llm(tiny).generate(["a", "b"], [LONG])
+
+
+def test_chat_applies_the_template(tiny):
+    llm, messages = tiny_llm(tiny), [{"role": "user", "content": "hi"}]
+    expected = llm.generate("user: hi\nassistant:", LONG)
+    assert llm.chat(messages, LONG) == expected
+    assert list(llm.stream(messages, LONG))[-1].output == expected[0]
+    good, bad = llm.chat([messages, [{"content": "no role"}]], LONG)
+    assert (good, bad.finish_reason) == (expected[0], "error")
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_closing_a_stream_frees_its_slot_for_the_next(tiny, plain, overlap):
+    llm = tiny_llm(tiny, max_num_seqs=1)
+    llm._engine.overlap = overlap  # a step of the closed stream is then still in flight
+    for steps in (1, 2, 5):
+        stream = llm.stream(PROMPTS[0], LONG)
+        assert len(list(itertools.islice(stream, steps))) == steps
+        stream.close()
+        assert_all_pages_free(llm)
+        assert llm.generate([PROMPTS[1]], LONG) == [plain[1]]
+
+
+def test_a_stream_collected_in_the_middle_of_a_step_harms_no_other(tiny, plain):
+    dropped = []
+    llm = tiny_llm(tiny, Scripted(lambda tokens, k: dropped.clear() or []))
+    dropped.append(llm.stream(PROMPTS[0], LONG))
+    next(dropped[0])
+    assert ids(llm.generate(PROMPTS, LONG)) == ids(plain)
+    assert_all_pages_free(llm)
+
+
+def test_prompts_of_other_types_are_never_misread(tiny, plain):
+    llm = tiny_llm(tiny)
+    assert llm.generate(torch.tensor(PROMPTS[0]), LONG) == plain[:1]
+    assert llm.generate([b"abc"])[0].finish_reason == "error"
+    with pytest.raises(SpecframeError, match="got a dict"):
+        llm.generate({"prompt": "abc"})
+
+
+def test_a_grammar_that_ends_before_min_tokens_says_so(tiny):
+    (output,) = tiny_llm(tiny).generate("a", SamplingParams(regex="xy", min_tokens=5))
+    assert (output.text, output.error) == ("xy", "the grammar ended before min_tokens")
+
+
+def test_streams_can_be_interleaved(tiny, plain):
+    llm = tiny_llm(tiny)
+    streams = [llm.stream(prompt, LONG) for prompt in PROMPTS]
+    rounds = list(itertools.zip_longest(*streams))
+    for pieces, expected in zip(zip(*rounds, strict=True), plain, strict=True):
+        assert "".join(piece.text for piece in pieces if piece) == expected.text
+
+
+def test_an_interrupt_leaves_the_llm_usable(tiny, plain):
+    calls = itertools.count()
+
+    def interrupt_once(tokens, k):
+        if next(calls) == 9:
+            raise KeyboardInterrupt
+        return [1]
+
+    llm = tiny_llm(tiny, Scripted(interrupt_once))
+    bystander = llm.stream(PROMPTS[0], LONG)
+    first = next(bystander)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(PROMPTS, LONG)
+    assert first.text + "".join(piece.text for piece in bystander) == plain[0].text
+    assert_all_pages_free(llm)
+    assert ids(llm.generate(PROMPTS, LONG)) == ids(plain)
+
+
+def test_nan_logits_and_full_masks_fail_only_their_requests(tiny, plain):
+    llm = tiny_llm(tiny, Oracle(PROMPTS, plain))
+    unused = next(t for t in range(1, 257) if t not in PROMPTS[0] + plain[0].token_ids + [7])
+    llm._engine.runner.parts.model._embedding[unused] = torch.nan
+    nothing_allowed = SamplingParams(logit_bias=dict.fromkeys(range(VOCAB), -torch.inf))
+    poisoned, masked, good = llm.generate(
+        [[unused], [3], PROMPTS[0]], [LONG, nothing_allowed, LONG]
+    )
+    assert [poisoned.finish_reason, masked.finish_reason] == ["error", "error"]
+    assert "NaN" in poisoned.error
+    assert good.token_ids == plain[0].token_ids
+    assert ids(llm.generate([PROMPTS[0]], LONG)) == ids(plain[:1])  # on the poisoned pages
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda tokens, k: [-1],
+        lambda tokens, k: [1, VOCAB + 5][-k:],
+        lambda tokens, k: itertools.repeat(1),
+        lambda tokens, k: "junk",
+        lambda tokens, k: None,
+        lambda tokens, k: tokens.clear(),
+        lambda tokens, k: 1 / 0,
+    ],
+)
+def test_a_faulty_token_drafter_is_named_once_and_changes_nothing(tiny, plain, caplog, answer):
+    assert ids(tiny_llm(tiny, Scripted(answer)).generate(PROMPTS, LONG)) == ids(plain)
+    assert caplog.text.count("Scripted.propose") == 1
+
+
+def test_a_tensor_drafter_with_wild_ids_is_named_and_changes_nothing(tiny, plain, caplog):
+    class Wild(Drafter):
+        def draft(self, batch):
+            return Drafts(torch.randint(-VOCAB, 3 * VOCAB, (len(batch.slots), batch.k)))
+
+    assert ids(tiny_llm(tiny, Wild).generate(PROMPTS, LONG)) == ids(plain)
+    assert caplog.text.count("Wild.draft") == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (lambda ones: Drafts(ones), "tokens of shape [4, 5]"),
+        (lambda ones: Drafts(ones[:, 1:].float()), "torch.float32"),
+        (lambda ones: Drafts(ones[:, 1:], ones), "counts of shape"),
+        (lambda ones: ones, "must return Drafts"),
+        (lambda ones: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_faulty_tensor_drafter_is_named_and_changes_nothing(tiny, plain, caplog, answer, cause):
+    class Faulty(Drafter):
+        def draft(self, batch):
+            return answer(torch.ones(len(batch.slots), batch.k + 1, dtype=torch.int32))
+
+        def run(self, outcome):
+            raise KeyError("lost")
+
+    assert ids(tiny_llm(tiny, Faulty).generate(PROMPTS, LONG)) == ids(plain)
+    assert [caplog.text.count(f"Faulty.{method}") for method in ("draft", "run")] == [1, 1]
+    assert cause in caplog.text
+
+
+def test_the_drafter_argument_is_checked(tiny):
+    with pytest.raises(SpecframeError, match="must be a TokenDrafter instance"):
+        tiny_llm(tiny, TokenDrafter)
+    with pytest.raises(SpecframeError, match="not both"):
+        tiny_llm(tiny, Scripted(list), speculative={"method": "ngram"})

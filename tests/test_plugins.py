@@ -1,0 +1,166 @@
+"""Discovery through entry points, and each hook's effect."""
+
+import importlib
+import sys
+import textwrap
+
+import pytest
+
+import specframe
+from specframe import SamplingParams, SpecframeError, bundled, registry
+from support.models import ids, random_prompts, tiny_llm
+
+HEADER = """
+import torch
+from specframe import *
+from specframe_kernels import verify_match
+
+events = []
+
+@hookimpl
+def get_spec_mode():
+    return SpecMode(name="demo")
+
+class Ones(Drafter):
+    def draft(self, batch):
+        return Drafts(torch.ones(len(batch.slots), batch.k, dtype=torch.int32))
+
+@hookimpl
+def get_spec_drafter(context):
+    events.append(context)
+    return Ones(context)
+"""
+PARAMS = SamplingParams(max_tokens=12, seed=0, ignore_eos=True)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay a distribution out as pip would, in a folder on the path."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def install(source="", name="demo_plugin"):
+        (tmp_path / f"{name}.py").write_text(HEADER + textwrap.dedent(source))
+        info = tmp_path / f"{name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[specframe]\ndemo = {name}\n")
+        importlib.invalidate_caches()
+        names.append(name)
+
+    yield install
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def test_every_hook_takes_effect(tiny, install):
+    install("""
+        class Manager(ResourceManager):
+            def on_admit(self, request): events.append("admit")
+            def on_preempt(self, request): events.append("preempt")
+            def on_finish(self, request): events.append("finish")
+            def on_abort(self, request): events.append("abort")
+
+        class Rule(Sampler):
+            def verify(self, logits, drafts, info):
+                events.append(f"verify {drafts.tokens.shape[1]}")
+                return verify_match(logits, drafts.tokens, info, drafts.counts)
+
+        class Loud(FusedWorker):
+            def execute(self, step):
+                events.append("execute")
+                super().execute(step)
+
+        @hookimpl
+        def get_spec_metadata():
+            return SpecMetadata(num_speculative_tokens=2, kv_shapes=(KVShape(1, 6), KVShape(3, 2)))
+        @hookimpl
+        def get_num_spec_layers(): return 2
+        @hookimpl
+        def get_spec_resource_manager(): return Manager()
+        @hookimpl
+        def get_spec_sampler(): return Rule()
+        @hookimpl
+        def get_spec_worker(): return Loud()
+    """)
+    llm = tiny_llm(tiny, speculative={"method": "Demo"}, page_size=2, num_pages=10)
+    prompts = random_prompts([4, 4])
+    assert ids(llm.generate(prompts, PARAMS)) == ids(tiny_llm(tiny).generate(prompts, PARAMS))
+    stream = llm.stream(prompts[0], PARAMS)
+    next(stream)
+    stream.close()
+    context, *events = sys.modules["demo_plugin"].events
+    assert [layer.shape for layer in context.kv_layers] == [(2, 1, 22, 6), (2, 3, 22, 2)]
+    assert set(events) == {"admit", "preempt", "finish", "abort", "execute", "verify 0", "verify 2"}
+    assert events.count("admit") == sum(map(events.count, ["preempt", "finish", "abort"]))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import no_such_module", "failed to load: ModuleNotFoundError"),
+        ("@hookimpl\ndef get_spec_draftr(): ...", "unknown hook 'get_spec_draftr'"),
+        ("@hookimpl\ndef get_spec_worker(nope): ...", "get_spec_worker"),
+        ("raise SystemExit(3)", r"failed to load: SystemExit: 3 \(demo_plugin.py:\d+\)"),
+        ("def get_spec_worker(): ...", "lacks the @hookimpl"),
+        ("@hookimpl\ndef get_spec_drafter(): 1 / 0", "failed: ZeroDivisionError"),
+        ("@hookimpl\ndef get_spec_worker(config=None): ...", "must not give config a default"),
+        ("@hookimpl\ndef get_spec_mode(): return SpecMode(name=('demo',))", "must be strings"),
+        ("del get_spec_drafter", "does not implement get_spec_drafter"),
+        ("@hookimpl\ndef get_spec_drafter(): return 3", "must return a Drafter or TokenDrafter"),
+        (
+            "@hookimpl\ndef get_spec_mode(): return SpecMode(name='demo', contract_version=9)",
+            "contract version 9",
+        ),
+        (
+            "@hookimpl\ndef get_spec_metadata():\n"
+            "    return SpecMetadata(num_speculative_tokens=1, tapped_layers=(7,))",
+            "taps",
+        ),
+    ],
+)
+def test_a_broken_plugin_is_named_and_spoils_no_other(tiny, install, source, message):
+    install(source)
+    with pytest.raises(SpecframeError, match=message) as raised:
+        tiny_llm(tiny, speculative={"method": "demo"})
+    assert "demo_plugin 1.0" in str(raised.value)
+    assert registry.find_plugin("ngram").mode.name == "ngram"
+
+
+def test_two_plugins_cannot_share_a_mode(install):
+    install(name="first")
+    install(name="second")
+    with pytest.raises(SpecframeError, match=r"declared by first 1\.0 and second 1\.0"):
+        registry.find_plugin("demo")
+
+
+def test_a_worker_that_skips_a_phase_is_refused(tiny, install):
+    install("""
+        class Lazy(Worker):
+            def execute(self, step): step.launch(step.draft)
+        @hookimpl
+        def get_spec_worker(): return Lazy()
+    """)
+    with pytest.raises(SpecframeError, match="did not launch verify"):
+        tiny_llm(tiny, speculative={"method": "demo"}).generate("a")
+
+
+def test_a_missing_mode_gives_the_command_that_installs_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "discover", lambda: ([], []))
+    (tmp_path / "plugins" / "ngram").mkdir(parents=True)
+    git = {"url": "https://example.org/s.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
+    for origin, source in [
+        ({"url": tmp_path.as_uri()}, f"{tmp_path}/plugins/ngram"),
+        (git, "'git+https://example.org/s.git@abc#subdirectory=plugins/ngram'"),
+        ({}, "./plugins/ngram"),
+    ]:
+        monkeypatch.setattr(bundled, "_host_origin", origin.copy)
+        with pytest.raises(SpecframeError, match="not installed") as raised:
+            registry.find_plugin("ngram")
+        assert f"pip install {source}" in str(raised.value)
+
+
+def test_every_public_name_loads():
+    lazy = [name for names in specframe._MODULES.values() for name in names]
+    assert sorted(lazy) == sorted(specframe.__all__)
+    assert all(getattr(specframe, name) is not None for name in lazy)
