@@ -1,0 +1,69 @@
+"""The `draft_target` mode: a smaller model with the same tokenizer drafts for the target."""
+
+import logging
+
+from specframe import (
+    Checkpoint,
+    DraftContext,
+    ModelName,
+    SpecframeError,
+    SpecMetadata,
+    SpecMode,
+    SpeculativeConfig,
+    Target,
+    hookimpl,
+)
+from specframe_draft_target.drafter import ModelDrafter
+
+
+class DraftTargetConfig(SpeculativeConfig):
+    model: ModelName
+
+
+@hookimpl
+def get_spec_mode() -> SpecMode:
+    return SpecMode(
+        name="draft_target",
+        summary="A smaller model with the same tokenizer drafts",
+        config_class=DraftTargetConfig,
+        capturable=True,
+        low_acceptance_causes="the draft model is of another lineage, or has another tokenizer",
+    )
+
+
+@hookimpl
+def get_spec_metadata(config: DraftTargetConfig, target: Target) -> SpecMetadata:
+    draft = target.open_model(config.model)
+    _check_same_tokenizer(draft, target.checkpoint)
+    return SpecMetadata(
+        num_speculative_tokens=config.num_speculative_tokens,
+        kv_shapes=(draft.kv_shape,) * draft.num_layers,
+    )
+
+
+@hookimpl
+def get_num_spec_layers(config: DraftTargetConfig, target: Target) -> int:
+    return target.open_model(config.model).num_layers
+
+
+@hookimpl
+def get_spec_drafter(config: DraftTargetConfig, context: DraftContext) -> ModelDrafter:
+    return ModelDrafter(context, context.target.open_model(config.model))
+
+
+def _check_same_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:
+    """Ids must mean the same to both. The heads may still be padded to different sizes."""
+    if draft.tokenizer is None or target.tokenizer is None:
+        if not target.random_weights:
+            logging.getLogger("specframe").warning(
+                "the tokenizers of %s and %s cannot be compared: one has no tokenizer files",
+                *(draft.name, target.name),
+            )
+        return
+    ours, theirs = draft.tokenizer.get_vocab(), target.tokenizer.get_vocab()
+    if differing := ours.items() ^ theirs.items():
+        token, _ = min(differing, key=lambda entry: entry[::-1])
+        raise SpecframeError(
+            f"the draft model {draft.name} has a different tokenizer from {target.name}: "
+            f"{token!r} has id {ours.get(token)} in the first and {theirs.get(token)} in the second"
+        )

@@ -1,0 +1,50 @@
+"""Drafting with a whole causal model, from its own paged KV."""
+
+import torch
+
+from specframe import (
+    Checkpoint,
+    DraftBatch,
+    DraftContext,
+    Drafts,
+    PagedRows,
+    RecurrentDrafter,
+    SpecframeError,
+    StepOutcome,
+)
+
+
+class ModelDrafter(RecurrentDrafter):
+    """Stays one token ahead of the target, so k drafts cost k passes and not k + 1."""
+
+    def __init__(self, context: DraftContext, checkpoint: Checkpoint) -> None:
+        super().__init__(context, checkpoint.config.hidden_size)
+        self._model = context.load_model(checkpoint)
+        self._last_id, self._max_positions = checkpoint.vocab_size - 1, checkpoint.max_positions
+        if tuple(self._model.kv_shapes) != context.metadata.kv_shapes:
+            raise SpecframeError(
+                f"{checkpoint.name} cannot draft: its KV shapes are not what its config says"
+            )
+        self.capturable = self._model.capturable
+
+    def advance(self, tokens: torch.Tensor, states: torch.Tensor, rows: PagedRows) -> torch.Tensor:
+        return self._read(tokens, rows.shifted(1))
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        return self._model.logits(states)
+
+    def run(self, outcome: StepOutcome) -> None:
+        if (opening := outcome.opening_rows) is not None:
+            self._read(self.context.tokens[opening.slots, opening.positions], opening)
+        super().run(outcome)
+
+    def draft(self, batch: DraftBatch) -> Drafts:
+        drafts = super().draft(batch)
+        # Past its own context the model only guesses.
+        room = self._max_positions + 1 - self.context.lengths[batch.slots]
+        return Drafts(drafts.tokens, room, drafts.probs)
+
+    def _read(self, tokens: torch.Tensor, rows: PagedRows) -> torch.Tensor:
+        # A target with a wider head can emit padding ids that this model has no embedding for.
+        known = tokens.clamp(max=self._last_id)
+        return self._model.forward(known, rows, self.context.kv_layers).hidden

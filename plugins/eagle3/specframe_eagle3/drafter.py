@@ -1,0 +1,90 @@
+"""The head's forward pass."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from specframe import (
+    DraftContext,
+    LayerLoader,
+    PagedRows,
+    RecurrentDrafter,
+    SpecframeError,
+    StepOutcome,
+)
+from specframe_eagle3.layout import Layout
+
+Project = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Eagle3Drafter(RecurrentDrafter):
+    def __init__(self, context: DraftContext, layout: Layout) -> None:
+        width, target = layout.layer_config.hidden_size, context.target.checkpoint
+        super().__init__(context, width)
+        load = context.layer_loader(layout.checkpoint, layout.layer_config)
+        self._layout = layout
+
+        num_taps, tap_width = len(layout.tapped_layers), target.config.hidden_size
+        fc_inputs = num_taps * tap_width
+        self._input_norm = load.norm("input_norm", fc_inputs) if layout.norm_before_fc else None
+        self._tap_norms = [
+            load.norm(f"fc_norm.{index}", tap_width) for index in range(num_taps * layout.fc_norm)
+        ]
+        self._fc = load.linear("fc", width, fc_inputs)
+
+        first, *later = layout.prefixes
+        self._embedding_norm = load.norm(f"{first}.input_layernorm")
+        self._hidden_norm = load.norm(f"{first}.hidden_norm")
+        self._attention = load.attention(first, inputs=2 * width)
+        self._feed_forward = load.feed_forward(first)
+        self._later_layers = [load.layer(prefix, index) for index, prefix in enumerate(later, 1)]
+        self._norm = load.norm("norm")
+
+        self._embed: Project = context.model.embed
+        self._head: Project = context.model.logits
+        if load.has("embed_tokens.weight"):
+            table = load.tensor("embed_tokens.weight", target.vocab_size, width)
+            self._embed = functools.partial(F.embedding, weight=table)
+        is_reduced = layout.draft_vocab_size != target.vocab_size
+        if is_reduced or load.has("lm_head.weight"):
+            self._head = load.linear("lm_head", layout.draft_vocab_size, width)
+        if is_reduced or load.has("d2t"):
+            self.token_ids = _target_ids(load, layout, target.vocab_size)
+        load.refuse_unread("", unused=("t2d", "verifier_norm.weight", "verifier_lm_head.weight"))
+
+    def states_from_target(self, outcome: StepOutcome) -> torch.Tensor:
+        taps = outcome.taps
+        assert taps is not None
+        if self._input_norm is not None:
+            taps = self._input_norm(taps)
+        if self._tap_norms:
+            each = zip(self._tap_norms, taps.chunk(len(self._tap_norms), dim=1), strict=True)
+            taps = torch.cat([norm(tap) for norm, tap in each], dim=1)
+        return self._fc(taps)
+
+    def advance(self, tokens: torch.Tensor, states: torch.Tensor, rows: PagedRows) -> torch.Tensor:
+        first_cache, *later_caches = self.context.kv_layers
+        normed = self._hidden_norm(states)
+        joined = torch.cat([self._embedding_norm(self._embed(tokens)), normed], dim=1)
+        residual = normed if self._layout.norm_before_residual else states
+        stream = self._feed_forward(self._attention(joined, rows, first_cache), residual)
+        for layer, cache in zip(self._later_layers, later_caches, strict=True):
+            stream = layer(stream, rows, cache)
+        normed, raw = self._norm.of_sum(*stream)
+        return normed if self._layout.norm_output else raw
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        return self._head(states if self._layout.norm_output else self._norm(states))
+
+
+def _target_ids(load: LayerLoader, layout: Layout, vocab_size: int) -> torch.Tensor:
+    offsets = load.tensor("d2t", layout.draft_vocab_size, dtype=torch.int64)
+    ids = offsets + torch.arange(len(offsets), device=offsets.device)
+    if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < len(ids):
+        raise SpecframeError(
+            f"d2t of {layout.checkpoint.name} must hold offsets, so that each i + d2t[i] is "
+            f"another of the target's {vocab_size} ids"
+        )
+    return ids

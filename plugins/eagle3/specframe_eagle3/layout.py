@@ -1,0 +1,180 @@
+"""One description of a head, whichever trainer wrote it. Tensors are trusted over the config."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from specframe import Checkpoint, KVShape, SpecframeError, Target
+from specframe_eagle3.config import Eagle3Config
+
+_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_LAYER_KEYS = (
+    *("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "hidden_act", "rms_norm_eps", "max_position_embeddings", "attention_bias"),
+    *("mlp_bias", "rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
+    "quantization_config",
+)
+# Options that change the computation, with the one value of each that we implement.
+_FIXED_OPTIONS = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "eh_proj_before_attn": False,
+    "return_hidden_post_norm": False,
+    "parallel_draft_step": 1,
+    "parallel_drafting": False,
+    "kv_lora_rank": None,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    checkpoint: Checkpoint
+    layer_config: Any  # a transformers config
+    prefixes: tuple[str, ...]  # of the decoder blocks
+    draft_vocab_size: int
+    tapped_layers: tuple[int, ...]
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_output: bool
+    assumptions: tuple[str, ...]  # what had to be guessed
+
+    @property
+    def kv_shape(self) -> KVShape:
+        return KVShape(self.layer_config.num_key_value_heads, self.layer_config.head_dim)
+
+
+def read_layout(config: Eagle3Config, target: Target) -> Layout:
+    head = target.open_head(config.model)
+    raw, shapes = head.raw_config, head.tensor_shapes
+    is_speculators = "speculators_model_type" in raw
+    if raw.get("speculators_model_type", "eagle3") != "eagle3":
+        raise SpecframeError(f"{head.name} is a {raw['speculators_model_type']} head, not EAGLE-3")
+    layer_keys = raw.get("transformer_layer_config", raw)
+    options = layer_keys | raw | (raw.get("eagle_config") or {})
+    for key, implemented in _FIXED_OPTIONS.items():
+        if options.get(key) not in (None, implemented):
+            raise SpecframeError(f"{head.name} sets {key}: {options[key]}, which is not supported")
+    if "mask_hidden" in shapes:
+        raise SpecframeError(
+            f"{head.name} drafts in parallel (mask_hidden), which is not supported"
+        )
+
+    prefixes = _block_prefixes(head, layer_keys)
+    assumptions = []
+    taps = config.tapped_layers or _named_taps(raw)
+    if taps is None:
+        taps = usual_taps(target.checkpoint)
+        assumptions.append(f"it names no tapped layers; assuming the usual {list(taps)}")
+    before_residual = config.norm_before_residual
+    if before_residual is None:
+        before_residual = bool(options.get("norm_before_residual"))
+        if is_speculators and "norm_before_residual" not in options:
+            assumptions.append("it does not set norm_before_residual; assuming false")
+    # SpecForge's `norm_output` switches the norm before the head, which we always apply.
+    is_specforge = "LlamaForCausalLMEagle3" in (raw.get("architectures") or ())
+    is_specforge &= prefixes[0] == "midlayer"
+    if is_specforge and options.get("norm_output") is False:
+        raise SpecframeError(
+            f"{head.name} sets SpecForge's norm_output: false, which is not supported"
+        )
+
+    vocab_size = target.checkpoint.vocab_size
+    listed_vocab = shapes.get("lm_head.weight", shapes.get("d2t", (None,)))[0]
+    layout = Layout(
+        checkpoint=head,
+        layer_config=_layer_config(head, layer_keys, prefixes),
+        prefixes=prefixes,
+        draft_vocab_size=listed_vocab or options.get("draft_vocab_size") or vocab_size,
+        tapped_layers=taps,
+        norm_before_residual=before_residual,
+        norm_before_fc=bool(options.get("norm_before_fc")) or "input_norm.weight" in shapes,
+        fc_norm=bool(options.get("fc_norm")) or "fc_norm.0.weight" in shapes,
+        norm_output=bool(options.get("norm_output")) and not is_specforge,
+        assumptions=tuple(assumptions),
+    )
+    _check_fits(layout, options, target.checkpoint)
+    return layout
+
+
+def usual_taps(target: Checkpoint) -> tuple[int, ...]:
+    return (2, target.num_layers // 2, target.num_layers - 3)
+
+
+def _block_prefixes(head: Checkpoint, layer_keys: dict[str, Any]) -> tuple[str, ...]:
+    numbered = (f"layers.{index}" for index in itertools.count())
+    if head.random_weights:
+        return tuple(itertools.islice(numbered, layer_keys.get("num_hidden_layers", 1)))
+    present = functools.partial(_has_prefix, head)
+    prefixes = (
+        ("midlayer",) if present("midlayer") else tuple(itertools.takewhile(present, numbered))
+    )
+    if not prefixes or not present(f"{prefixes[0]}.hidden_norm"):
+        raise SpecframeError(
+            f"{head.name} is not an EAGLE-3 head: it has no midlayer.hidden_norm "
+            "or layers.0.hidden_norm"
+        )
+    return prefixes
+
+
+def _has_prefix(head: Checkpoint, prefix: str) -> bool:
+    return any(name.startswith(f"{prefix}.") for name in head.tensor_shapes)
+
+
+def _named_taps(raw: dict[str, Any]) -> tuple[int, ...] | None:
+    """At the top level an id names a layer's input, and inside `eagle_config` its output."""
+    if raw.get(_TAPS_KEY):
+        return tuple(raw[_TAPS_KEY])
+    nested = (raw.get("eagle_config") or {}).get(_TAPS_KEY)
+    return tuple(index + 1 for index in nested) if nested else None
+
+
+def _layer_config(head: Checkpoint, layer_keys: dict[str, Any], prefixes: tuple[str, ...]) -> Any:
+    from transformers import AutoConfig
+
+    keys = {key: layer_keys[key] for key in _LAYER_KEYS if layer_keys.get(key) is not None}
+    for required in _LAYER_KEYS[:3]:
+        if required not in keys:
+            raise SpecframeError(f"the config of {head.name} lacks {required}")
+    keys.setdefault("num_key_value_heads", keys["num_attention_heads"])
+    keys.setdefault("head_dim", keys["hidden_size"] // keys["num_attention_heads"])
+    if "layer_types" in keys:
+        keys["layer_types"] = keys["layer_types"][: len(prefixes)]
+    elif keys.get("use_sliding_window") and keys.get("sliding_window"):
+        keys["layer_types"] = ["sliding_attention"] * len(prefixes)
+    keys["use_sliding_window"] = "sliding_attention" in keys.get("layer_types", ())
+    has_head_norms = _has_prefix(head, f"{prefixes[0]}.self_attn.q_norm")
+    if head.random_weights:
+        has_head_norms = layer_keys.get("model_type") == "qwen3"
+    try:
+        family = "qwen3" if has_head_norms else "llama"
+        return AutoConfig.for_model(family, num_hidden_layers=len(prefixes), **keys)
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise SpecframeError(f"cannot read the config of {head.name}: {cause}") from None
+
+
+def _check_fits(layout: Layout, options: dict[str, Any], target: Checkpoint) -> None:
+    head, taps, width = layout.checkpoint, layout.tapped_layers, target.config.hidden_size
+    shapes = head.tensor_shapes
+    fc_inputs = shapes.get("fc.weight", (len(taps) * width,))[-1]
+    vocab = shapes.get("t2d", (options.get("vocab_size") or target.vocab_size,))[0]
+    borrows = not {"embed_tokens.weight", "lm_head.weight"} <= shapes.keys()
+    mismatches = {
+        f"it reads {fc_inputs} tapped values, and {len(taps)} layers of the target "
+        f"give {len(taps) * width}": fc_inputs != len(taps) * width,
+        f"it is for {vocab} ids, and the target has {target.vocab_size}": vocab
+        != target.vocab_size,
+        f"it taps layers {list(taps)}, and the target has {target.num_layers}": (
+            not all(0 <= index <= target.num_layers for index in taps)
+        ),
+        f"it borrows the target's embedding or head, but is {layout.layer_config.hidden_size} "
+        f"wide and not {width}": borrows and layout.layer_config.hidden_size != width,
+    }
+    for cause, is_found in mismatches.items():
+        if is_found:
+            raise SpecframeError(f"{head.name} is not a head for {target.name}: {cause}")

@@ -1,0 +1,94 @@
+"""The head as it is trained, saved in the speculators format."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from specframe import (
+    Checkpoint,
+    SpecframeError,
+    Teacher,
+    TrainableHead,
+    TrainingBatch,
+    UnrolledLayer,
+)
+from specframe_eagle3.layout import usual_taps
+
+_DEFAULT_DRAFT_VOCAB = 8000
+
+
+class Eagle3Head(TrainableHead):
+    """With a norm on each tap and on the state fed back, since their scales differ widely."""
+
+    def __init__(self, target: Checkpoint, draft_vocab_size: int | None) -> None:
+        super().__init__()
+        draft_vocab_size = draft_vocab_size or min(_DEFAULT_DRAFT_VOCAB, target.vocab_size)
+        if draft_vocab_size > target.vocab_size:
+            raise SpecframeError(
+                f"draft_vocab_size is {draft_vocab_size}; the model has {target.vocab_size} ids"
+            )
+        self._target, self._config = target, UnrolledLayer.config_like(target.config)
+        # On a shallow target the usual taps coincide, or do not exist.
+        self.tapped_layers = tuple(sorted({*usual_taps(target)} & {*range(target.num_layers)}))
+        width, eps = self._config.hidden_size, self._config.rms_norm_eps
+        self.fc_norm = nn.ModuleList(nn.RMSNorm(width, eps) for _ in self.tapped_layers)
+        self.fc = nn.Linear(len(self.tapped_layers) * width, width, bias=False)
+        self.block = UnrolledLayer(self._config, inputs=2 * width)
+        self.input_layernorm, self.hidden_norm, self.norm = (
+            nn.RMSNorm(width, eps) for _ in range(3)
+        )
+        self.lm_head = nn.Linear(width, draft_vocab_size, bias=False)
+
+    def prepare(self, teacher: Teacher) -> None:
+        super().prepare(teacher)
+        by_count = teacher.token_counts.argsort(descending=True, stable=True)
+        self.token_ids = by_count[: self.lm_head.out_features].sort().values
+        self.lm_head.weight.data.copy_(teacher.head_weight[self.token_ids])
+
+    def unroll(self, batch: TrainingBatch, steps: int) -> Iterator[torch.Tensor]:
+        assert batch.taps is not None
+        taps = zip(self.fc_norm, batch.taps.float().chunk(len(self.fc_norm), dim=-1), strict=True)
+        states = self.fc(torch.cat([norm(tap) for norm, tap in taps], dim=-1)).float()
+        embedded = self.input_layernorm(self.teacher.embed(batch.tokens).float())
+        past: list[Any] = []
+        for step in range(steps):
+            normed = self.hidden_norm(states)
+            joined = torch.cat([batch.ahead(embedded, step + 1), normed], dim=-1)
+            states = self.norm(self.block(joined, normed, past))
+            yield states
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        return self.lm_head(states)
+
+    def export(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        assert self.token_ids is not None
+        tensors = {}
+        for name, tensor in self.state_dict().items():
+            in_block = name.startswith(("block.", "input_layernorm.", "hidden_norm."))
+            tensors[f"layers.0.{name.removeprefix('block.')}" if in_block else name] = tensor
+        ids = self.token_ids.cpu()
+        tensors["d2t"] = ids - torch.arange(len(ids))
+        tensors["t2d"] = torch.isin(torch.arange(self._target.vocab_size), ids)
+        verifier = {
+            "name_or_path": self._target.name,
+            "architectures": self._target.raw_config.get("architectures") or [],
+        }
+        config = {
+            "architectures": ["Eagle3DraftModel"],
+            "speculators_model_type": "eagle3",
+            "speculators_config": {
+                "algorithm": "eagle3",
+                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 4}],
+                "default_proposal_method": "greedy",
+                "verifier": verifier,
+            },
+            "transformer_layer_config": self._config.to_diff_dict(),
+            "draft_vocab_size": len(ids),
+            "eagle_aux_hidden_state_layer_ids": list(self.tapped_layers),
+            "norm_before_residual": True,
+            "fc_norm": True,
+            "norm_output": True,
+        }
+        return config, tensors

@@ -1,0 +1,241 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from specframe import LLM, SamplingParams, SpecframeError
+from support.heads import (
+    NARROW,
+    PROMPTS,
+    assert_drafts_do_not_depend_on_the_engine,
+    assert_graphs_draft_as_the_cpu_does,
+    record_rounds,
+)
+from support.models import VOCAB, save_tiny_model, tiny_llm, tiny_model
+
+DEPTH, WIDTH, DRAFT_VOCAB = 8, 32, 60
+USUAL_TAPS = [2, 4, 5]
+DRAFT_IDS = torch.arange(DRAFT_VOCAB) * 5
+LAYER = {
+    "vocab_size": VOCAB,
+    "hidden_size": WIDTH,
+    "intermediate_size": 40,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 321.0,
+    "num_hidden_layers": 1,
+}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("target"), num_hidden_layers=DEPTH)
+
+
+def random_head(draft_vocab=DRAFT_VOCAB, prefix="midlayer"):
+    torch.manual_seed(1)
+    block = {
+        "self_attn.q_proj": (48, 2 * WIDTH),
+        "self_attn.k_proj": (24, 2 * WIDTH),
+        "self_attn.v_proj": (24, 2 * WIDTH),
+        "self_attn.o_proj": (WIDTH, 48),
+        "mlp.gate_proj": (40, WIDTH),
+        "mlp.up_proj": (40, WIDTH),
+        "mlp.down_proj": (WIDTH, 40),
+        **dict.fromkeys(["input_layernorm", "hidden_norm", "post_attention_layernorm"], (WIDTH,)),
+    }
+    shapes = {f"{prefix}.{name}": shape for name, shape in block.items()}
+    shapes |= {"fc": (WIDTH, 3 * WIDTH), "norm": (WIDTH,), "lm_head": (draft_vocab, WIDTH)}
+    tensors = {f"{n}.weight": 0.2 * torch.randn(s) + ("norm" in n) for n, s in shapes.items()}
+    if draft_vocab != VOCAB:
+        tensors["d2t"] = DRAFT_IDS - torch.arange(DRAFT_VOCAB)
+    return tensors
+
+
+def save_head(folder, tensors, config=None, file="model.safetensors"):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "llama"} | LAYER | (config or {}))
+    )
+    (save_file if file.endswith("safetensors") else torch.save)(tensors, folder / file)
+    return {"method": "eagle3", "model": str(folder)}
+
+
+def draft_logits(target, speculative):
+    llm = tiny_llm(target, k=3, speculative=speculative)
+    rounds = record_rounds(llm, PROMPTS[:1], replace(NARROW, max_tokens=3))[1]
+    return torch.stack(next(iter(rounds.values())).logits)
+
+
+def speculators_head(target, family, layers, options):
+    if "CI" not in os.environ:
+        pytest.importorskip("speculators", reason="docs/architecture.md says how to install it")
+    from speculators import SpeculatorsConfig, VerifierConfig
+    from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
+    from speculators.proposals.greedy import GreedyTokenProposalConfig
+
+    layer = transformers.AutoConfig.for_model(family, **LAYER | {"num_hidden_layers": layers})
+    layer._attn_implementation = "eager"
+    shared = SpeculatorsConfig(
+        algorithm="eagle3",
+        proposal_methods=[GreedyTokenProposalConfig()],
+        default_proposal_method="greedy",
+        verifier=VerifierConfig(name_or_path=target, architectures=["LlamaForCausalLM"]),
+    )
+    config = Eagle3SpeculatorConfig(
+        transformer_layer_config=layer,
+        draft_vocab_size=DRAFT_VOCAB,
+        speculators_config=shared,
+        **options,
+    )
+    head = Eagle3DraftModel(config).eval()
+    for name, parameter in head.named_parameters():
+        torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
+    in_draft_vocab = torch.zeros(VOCAB, dtype=torch.bool).index_fill_(0, DRAFT_IDS, True)
+    head.load_vocab_mappings(in_draft_vocab, DRAFT_IDS - torch.arange(DRAFT_VOCAB))
+    return head
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "options"),
+    [
+        ("llama", 1, {}),
+        ("llama", 1, {"norm_before_residual": True, "eagle_aux_hidden_state_layer_ids": [7, 0]}),
+        ("llama", 2, {"norm_before_fc": True, "norm_output": True}),
+        ("qwen3", 1, {"fc_norm": True}),
+        ("qwen3", 2, {"norm_before_residual": True, "norm_before_fc": True, "norm_output": True}),
+    ],
+)
+@torch.no_grad()
+@torch.compiler.set_stance("force_eager")
+def test_draft_logits_match_speculators(target, tmp_path, family, layers, options):
+    head = speculators_head(target, family, layers, options)
+    head.save_pretrained(tmp_path)
+    llm = tiny_llm(
+        target, k=3, speculative={"method": "eagle3", "model": tmp_path}, dtype="float32"
+    )
+    outputs, rounds = record_rounds(llm, PROMPTS, NARROW)
+    assert any(output.stats.accepted for output in outputs)
+
+    expected, model = [], tiny_model(num_hidden_layers=DEPTH)
+    head.lm_head.register_forward_hook(lambda _, __, logits: expected.append(logits[0]))
+    for history, drafting in rounds.items():
+        tokens = torch.tensor([[*history, *drafting.drafts]])
+        states = model(tokens, output_hidden_states=True).hidden_states
+        taps = [states[i] for i in options.get("eagle_aux_hidden_state_layer_ids", USUAL_TAPS)]
+        expected.clear()
+        head(
+            torch.cat(taps, -1)[:, :-1], tokens[:, 1:], torch.zeros_like(tokens[:, 1:]), ttt_steps=3
+        )
+        at_last_token = [logits[len(history) - 2] for logits in expected]
+        torch.testing.assert_close(drafting.logits, at_last_token, atol=1e-4, rtol=0)
+        assert set(drafting.drafts) <= set(DRAFT_IDS.tolist())
+
+
+def test_every_flavour_of_one_head_drafts_alike(target, tmp_path):
+    embedding = load_file(f"{target}/model.safetensors")["model.embed_tokens.weight"]
+    numbered, taps = random_head(prefix="layers.0"), "eagle_aux_hidden_state_layer_ids"
+    as_speculators = {"speculators_model_type": "eagle3", "transformer_layer_config": LAYER}
+    flavours = {
+        "speculators": (numbered, as_speculators | {taps: USUAL_TAPS}),
+        "safeailab": (random_head(), {"num_hidden_layers": 40}, "pytorch_model.bin"),
+        "specforge": (
+            random_head(),
+            {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": {taps: [1, 3, 4]}},
+        ),
+        "angelslim": (
+            random_head() | {"embed_tokens.weight": embedding},
+            {"tie_word_embeddings": True, "draft_vocab_size": DRAFT_VOCAB},
+        ),
+        "nvidia": (numbered, {"eagle_config": {"use_aux_hidden_state": True}}),
+    }
+    first, *others = (
+        draft_logits(target, save_head(tmp_path / name, *files)) for name, files in flavours.items()
+    )
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_named_taps_are_honoured_and_a_guess_is_logged(target, tmp_path, caplog):
+    named = save_head(
+        tmp_path / "a", random_head(), {"eagle_aux_hidden_state_layer_ids": [0, 1, 8]}
+    )
+    unusual = draft_logits(target, named)
+    assert not caplog.records
+    unnamed = save_head(tmp_path / "b", random_head())
+    assert not torch.allclose(draft_logits(target, unnamed), unusual)
+    assert "assuming the usual [2, 4, 5]" in caplog.text
+    assert torch.equal(draft_logits(target, unnamed | {"tapped_layers": [0, 1, 8]}), unusual)
+    assert not torch.allclose(draft_logits(target, named | {"norm_before_residual": True}), unusual)
+
+
+def test_a_missing_head_is_borrowed_from_the_target(target, tmp_path):
+    own = load_file(f"{target}/model.safetensors")["lm_head.weight"]
+    tensors = random_head(VOCAB) | {"lm_head.weight": own}
+    expected = draft_logits(target, save_head(tmp_path / "a", tensors))
+    del tensors["lm_head.weight"]
+    assert torch.equal(draft_logits(target, save_head(tmp_path / "b", tensors)), expected)
+
+
+def test_drafts_do_not_depend_on_the_engine(target, tmp_path):
+    speculative = save_head(tmp_path, random_head())
+    assert_drafts_do_not_depend_on_the_engine(target, speculative, {"eagle3_one_model": False})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("one_model", [True, False])
+def test_graphs_draft_as_the_cpu_does(target, tmp_path, one_model):
+    speculative = save_head(tmp_path, random_head()) | {"eagle3_one_model": one_model}
+    assert_graphs_draft_as_the_cpu_does(target, speculative)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "message"),
+    [
+        ({"fc.weight": torch.ones(WIDTH, 192)}, {}, "not a head for .*reads 192 tapped values"),
+        ({}, {"vocab_size": 999}, "not a head for .*999 ids"),
+        ({}, {"eagle_aux_hidden_state_layer_ids": [1, 2, 30]}, "taps layers"),
+        ({}, {"hidden_size": 64}, "borrows the target's embedding"),
+        ({"midlayer.hidden_norm.weight": None}, {}, "not an EAGLE-3 head"),
+        ({"midlayer.mlp.up_proj.weight": None}, {}, "lacks the tensor midlayer.mlp.up_proj"),
+        ({"d2t": None}, {}, "lacks the tensor d2t"),
+        ({"d2t": DRAFT_IDS.clone()}, {}, "must hold offsets"),
+        ({"fc.bias": torch.ones(WIDTH)}, {}, "has the tensor fc.bias"),
+        ({"mask_hidden": torch.ones(1)}, {}, "mask_hidden"),
+        ({}, {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ({}, {"eagle_config": {"eh_proj_before_attn": True}}, "eh_proj_before_attn"),
+        ({}, {"kv_lora_rank": 512}, "kv_lora_rank"),
+        ({}, {"norm_before_fc": True}, "lacks the tensor input_norm"),
+        ({}, {"speculators_model_type": "mtp"}, "not EAGLE-3"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(target, tmp_path, tensors, config, message):
+    changed = {name: t for name, t in (random_head() | tensors).items() if t is not None}
+    with pytest.raises(SpecframeError, match=message):
+        tiny_llm(target, speculative=save_head(tmp_path, changed, config))
+
+
+def test_a_pickle_with_more_than_tensors_is_refused(target, tmp_path):
+    speculative = save_head(tmp_path, random_head() | {"x": NARROW}, file="pytorch_model.bin")
+    with pytest.raises(SpecframeError, match="holds more than tensors"):
+        tiny_llm(target, speculative=speculative)
+
+
+def test_acceptance_near_zero_is_warned_of_once(target, tmp_path, caplog):
+    llm = tiny_llm(target, speculative=save_head(tmp_path, random_head()))
+    llm.generate(PROMPTS, replace(NARROW, max_tokens=80))
+    assert "almost no drafts" not in caplog.text
+    llm = tiny_llm(target, speculative=save_head(tmp_path, random_head()))
+    llm.generate(PROMPTS, SamplingParams(max_tokens=80, temperature=0, ignore_eos=True))
+    assert caplog.text.count("almost no drafts") == caplog.text.count("another target") == 1
+
+
+def test_random_weights_need_only_the_heads_config(target, tmp_path):
+    speculative = save_head(tmp_path, {}, {"draft_vocab_size": DRAFT_VOCAB})
+    llm = LLM(target, speculative_config=speculative, load_format="dummy", max_num_seqs=1)
+    assert llm.generate(PROMPTS[:1], NARROW)[0].stats.drafted > 0

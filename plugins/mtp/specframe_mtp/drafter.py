@@ -1,0 +1,50 @@
+"""The two ways to draft with MTP modules."""
+
+import torch
+
+from specframe import DraftBatch, DraftContext, Drafts, PagedRows, RecurrentDrafter, StepOutcome
+from specframe_mtp.module import MtpModule
+
+
+class MtpEagleDrafter(RecurrentDrafter):
+    """One module and one KV layer, looped."""
+
+    def __init__(self, context: DraftContext, modules: list[MtpModule]) -> None:
+        super().__init__(context, context.target.checkpoint.config.hidden_size)
+        self._modules = modules
+
+    def states_from_target(self, outcome: StepOutcome) -> torch.Tensor:
+        # The only tap that this mode asks for is the state before the final norm.
+        return outcome.hidden if outcome.taps is None else outcome.taps
+
+    def advance(self, tokens: torch.Tensor, states: torch.Tensor, rows: PagedRows) -> torch.Tensor:
+        return self._modules[0](tokens, states, rows, self.context.kv_layers[0])
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        return self.context.model.logits(states)
+
+
+class VanillaMtpDrafter(MtpEagleDrafter):
+    """Module j gives draft j, from a KV layer of its own.
+
+    It reads the target's states for the real tokens, then each earlier draft with the state that
+    gave it.
+    """
+
+    def run(self, outcome: StepOutcome) -> None:
+        super().run(outcome)
+        tokens, states = outcome.next_tokens, self.states_from_target(outcome)
+        for module, cache in zip(self._modules[1:], self.context.kv_layers[1:], strict=True):
+            module(tokens, states, outcome.rows, cache)
+
+    def draft(self, batch: DraftBatch) -> Drafts:
+        window = self.states[batch.slots, None]  # [B, drafts so far, H]
+        drafts = batch.sample(self.logits(window[:, -1]))
+        for index in range(1, batch.k):
+            rows, cache = batch.rows(0, width=index), self.context.kv_layers[index]
+            states = self._modules[index](
+                drafts.tokens.flatten(), window.flatten(0, 1), rows, cache
+            )
+            window = torch.cat([window, states.view_as(window)[:, -1:]], dim=1)
+            drafts = batch.sample(self.logits(window[:, -1].contiguous()), drafts)
+        return drafts

@@ -1,0 +1,49 @@
+"""One MTP module: it joins a token with a state, and runs one decoder layer on the result."""
+
+import torch
+
+from specframe import DraftContext, LayerLoader, PagedRows
+from specframe_mtp.config import MtpConfig
+from specframe_mtp.layout import Layout, Naming
+
+# Checkpoints repeat the target's own tables inside a module.
+_COPIES = ("embed_tokens.weight", "shared_head.head.weight")
+
+
+class MtpModule:
+    def __init__(
+        self,
+        context: DraftContext,
+        config: MtpConfig,
+        load: LayerLoader,
+        naming: Naming,
+        prefix: str,
+    ) -> None:
+        width = context.target.checkpoint.config.hidden_size
+        self._embed, self._hidden_first = context.model.embed, naming.hidden_first
+        self._zero_first = config.zero_first_embedding
+        self._embedding_norm = load.norm(f"{prefix}.{naming.embedding_norm}")
+        self._hidden_norm = load.norm(f"{prefix}.{naming.hidden_norm}")
+        self._projection = load.linear(f"{prefix}.{naming.projection}", width, 2 * width)
+        self._layer = load.layer(prefix)
+        self._final_norm = load.norm(f"{prefix}.{naming.final_norm}")
+
+    def __call__(
+        self, tokens: torch.Tensor, states: torch.Tensor, rows: PagedRows, cache: torch.Tensor
+    ) -> torch.Tensor:
+        embedded = self._embed(tokens)
+        if self._zero_first:
+            embedded = embedded * (rows.positions > 0)[:, None]
+        halves = [self._embedding_norm(embedded), self._hidden_norm(states)]
+        joined = torch.cat(halves[::-1] if self._hidden_first else halves, dim=1)
+        stream = self._layer((self._projection(joined), None), rows, cache)
+        return self._final_norm.of_sum(*stream)[0]
+
+
+def load_modules(context: DraftContext, config: MtpConfig, layout: Layout) -> list[MtpModule]:
+    """One for each KV layer. If the checkpoint has fewer, they are used in turn."""
+    load = context.layer_loader(layout.checkpoint, layout.sized_by.config)
+    used = layout.prefixes[: layout.num_kv_layers]
+    modules = [MtpModule(context, config, load, layout.naming, prefix) for prefix in used]
+    load.refuse_unread(*(f"{prefix}." for prefix in used), unused=_COPIES)
+    return [modules[index % len(modules)] for index in range(layout.num_kv_layers)]
