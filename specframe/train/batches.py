@@ -1,0 +1,87 @@
+"""Texts in batches, with the target's states over them."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from specframe.contract.context import Target
+from specframe.contract.training import Teacher, TrainingBatch
+from specframe.models.backends import load_model
+from specframe.train.corpus import Text
+from specframe_kernels.decoder.rows import PagedRows
+
+_TOKENS_PER_BATCH = {"cuda": 8192, "cpu": 1024}
+
+
+class Batcher:
+    """The states are computed anew for each batch: stored, they would outweigh the model."""
+
+    def __init__(self, target: Target, tapped_layers: Sequence[int]) -> None:
+        self._target, self._tapped_layers = target, tapped_layers
+        with torch.no_grad():
+            self._model = load_model(
+                target.checkpoint, target.dtype, target.device, target.max_model_len
+            )
+
+    @torch.no_grad()
+    def teacher(self, texts: Sequence[Text]) -> Teacher:
+        target, model = self._target, self._model
+        answers = torch.tensor(
+            [token for text in texts for token in text.tokens[text.prompt_length :]]
+        )
+        counts = answers.bincount(minlength=target.checkpoint.vocab_size)
+        unit_rows = torch.eye(target.checkpoint.config.hidden_size).to(target.device, target.dtype)
+        return Teacher(
+            embed=model.embed,
+            logits=torch.no_grad()(model.logits),
+            head_weight=model.logits(unit_rows).T.float().contiguous(),
+            token_counts=counts.to(target.device),
+        )
+
+    def groups(self, texts: Sequence[Text], generator: random.Random) -> list[list[Text]]:
+        """Texts of like length together, so that little is padding; the groups in random order."""
+        budget = _TOKENS_PER_BATCH[self._target.device.type]
+        groups: list[list[Text]] = [[]]
+        for text in sorted(texts, key=lambda text: len(text.tokens) * generator.uniform(1, 1.1)):
+            if groups[-1] and (len(groups[-1]) + 1) * len(text.tokens) > budget:
+                groups.append([])
+            groups[-1].append(text)
+        return generator.sample(groups, len(groups))
+
+    def endless(self, texts: Sequence[Text], seed: int, skip: int) -> Iterator[TrainingBatch]:
+        """The same seed gives the same batches, so a resumed run skips those that it has had."""
+        generator = random.Random(seed)
+        while True:
+            groups = self.groups(texts, generator)
+            yield from map(self.batch, groups[skip:])
+            skip = max(skip - len(groups), 0)
+
+    @torch.no_grad()
+    def batch(self, texts: Sequence[Text]) -> TrainingBatch:
+        device, length = self._target.device, max(len(text.tokens) for text in texts)
+        padded = [text.tokens + [0] * (length - len(text.tokens)) for text in texts]
+        tokens = torch.tensor(padded, device=device)
+        bounds = torch.tensor(
+            [(text.prompt_length, len(text.tokens)) for text in texts], device=device
+        )
+        positions = torch.arange(length, device=device)
+        # A layer reads only what it has just written, so layers of one shape can share a cache.
+        caches = {
+            shape: tokens.new_zeros(
+                2, shape[0], tokens.numel() + 1, shape[1], dtype=self._target.dtype
+            )
+            for shape in set(self._model.kv_shapes)
+        }
+        output = self._model.forward(
+            tokens.flatten(),
+            PagedRows.whole_texts(len(texts), length, device),
+            [caches[shape] for shape in self._model.kv_shapes],
+            self._tapped_layers,
+        )
+        return TrainingBatch(
+            tokens=tokens,
+            is_answer=(positions >= bounds[:, :1]) & (positions < bounds[:, 1:]),
+            hidden=output.hidden.unflatten(0, tokens.shape),
+            taps=None if output.taps is None else output.taps.unflatten(0, tokens.shape),
+        )

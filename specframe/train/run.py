@@ -1,0 +1,78 @@
+"""A whole run: check the settings, make the texts, train the head."""
+
+import gc
+import hashlib
+import json
+import random
+import time
+from dataclasses import replace
+
+import torch
+
+from specframe.config.prompt_files import FilePrompt, read_prompts
+from specframe.config.settings import load_settings
+from specframe.contract.context import Target
+from specframe.contract.training import TrainableHead
+from specframe.engine.target import resolve_target
+from specframe.errors import SpecframeError
+from specframe.llm import LLM
+from specframe.logs import log
+from specframe.registry import find_plugin
+from specframe.train.batches import Batcher
+from specframe.train.corpus import generate_texts
+from specframe.train.folder import RunFolder
+from specframe.train.loop import Trainer
+from specframe.train.options import TrainingOptions
+
+_SHARE_OF_TIME_FOR_TEXTS = 0.4
+
+
+def train_head(options: TrainingOptions) -> float:
+    """Write a head to `options.out`, or resume the run there. Gives held-out tokens per step."""
+    plugin = find_plugin(options.method)
+    if not plugin.implements("get_spec_trainable_head"):
+        raise SpecframeError(f"the mode {plugin.mode.name!r} has no head to train")
+    prompts = None if options.prompts is None else read_prompts(options.prompts)
+    identity = options.model_dump(include={"model", "draft_vocab_size", "max_length", "seed"})
+    digest = prompts and hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+    identity |= {"method": plugin.mode.name, "prompts_sha256": digest}
+    folder = RunFolder(options.out.expanduser(), identity)
+    target = resolve_target(load_settings(None, {"model": options.model}).engine)
+    target = replace(target, max_model_len=min(options.max_length, target.max_model_len))
+    torch.manual_seed(options.seed)
+    head = plugin.ask(
+        "get_spec_trainable_head",
+        TrainableHead,
+        target=target,
+        draft_vocab_size=options.draft_vocab_size,
+    )
+
+    budget = 60 * options.minutes
+    # Once training has begun the texts are fixed: the held-out ones and the draft ids rest on them.
+    if folder.load_state() is None:
+        _make_texts(target, prompts, budget * _SHARE_OF_TIME_FOR_TEXTS, folder, options)
+        gc.collect()  # the engine, and its KV pool with it
+    texts, seconds_spent = folder.load_texts()
+    trainer = Trainer(head, Batcher(target, head.tapped_layers), texts, folder, options)
+    return trainer.train(max(budget - seconds_spent, budget * (1 - _SHARE_OF_TIME_FOR_TEXTS)))
+
+
+def _make_texts(
+    target: Target,
+    prompts: list[FilePrompt] | None,
+    budget: float,
+    folder: RunFolder,
+    options: TrainingOptions,
+) -> None:
+    texts, seconds_spent = folder.load_texts()
+    if texts and seconds_spent >= budget:
+        return
+    generator = random.Random(f"{options.seed} {len(texts)}")
+    llm = LLM(options.model, max_model_len=target.max_model_len)
+    started = time.monotonic()
+    for new in generate_texts(llm, target, prompts, texts, budget - seconds_spent, generator):
+        now = time.monotonic()
+        folder.add_texts(new, now - started)
+        texts, started = texts + new, now
+        answer_tokens = sum(len(text.tokens) - text.prompt_length for text in texts)
+        log.info("answering prompts", texts=len(texts), answer_tokens=answer_tokens)

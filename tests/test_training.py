@@ -1,0 +1,170 @@
+"""`specframe train`, on a tiny model and a clock that counts its own readings."""
+
+import itertools
+import json
+import os
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from specframe import SamplingParams, SpecframeError
+from specframe.config.settings import load_settings
+from specframe.engine.target import resolve_target
+from specframe.registry import find_plugin
+from specframe.train import corpus, loop, run
+from specframe.train.batches import Batcher
+from specframe.train.corpus import Text
+from specframe.train.evaluation import tokens_per_step
+from specframe.train.folder import RunFolder
+from specframe.train.options import TrainingOptions
+from support.heads import PROMPTS, record_rounds
+from support.models import OTHER_FAMILIES, ids, save_tiny_model, tiny_llm
+
+GREEDY = SamplingParams(temperature=0, max_tokens=16)
+
+
+@pytest.fixture(autouse=True)
+def _one_second_a_reading(monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(1.0).__next__)
+    for module in (corpus, loop, run):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setenv("SPECFRAME_MAX_NUM_SEQS", "32")
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """Its small weights leave the next token mostly to the last one, which a head can learn."""
+    folder = tmp_path_factory.mktemp("target")
+    return save_tiny_model(folder, num_hidden_layers=4, initializer_range=0.03)
+
+
+def train(method, model, out, **options):
+    settings = {"minutes": 0.2, "max_length": 64, "learning_rate": 0.02} | options
+    return run.train_head(TrainingOptions(method=method, model=model, out=out, **settings))
+
+
+def steps_done(out):
+    return torch.load(out / "training" / "state.pt")["steps"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_a_trained_head_speeds_its_target_up(target, tmp_path, monkeypatch, method, device):
+    monkeypatch.setenv("SPECFRAME_DEVICE", device)
+    monkeypatch.setitem(corpus._PROMPTS_PER_ROUND, "cuda", 32)
+    untrained = train(method, target, tmp_path / "short", minutes=0.01)
+    assert train(method, target, tmp_path / "long", minutes=4) > untrained + 0.5
+    chats = [[{"role": "user", "content": text}] for text in ("Hello", "A new question?", "1 + 1")]
+    llm = tiny_llm(target, speculative={"method": method, "model": tmp_path / "long"})
+    outputs = llm.chat(chats, GREEDY)
+    assert ids(outputs) == ids(tiny_llm(target).chat(chats, GREEDY))
+    assert sum(output.stats.accepted for output in outputs) > 12
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "deepseek_v3"])
+@pytest.mark.parametrize(("method", "draft_vocab"), [("eagle3", 200), ("mtp", None)])
+@torch.no_grad()
+def test_training_and_the_engine_compute_the_same_head(tmp_path, family, method, draft_vocab):
+    model = save_tiny_model(tmp_path / "target", family, **OTHER_FAMILIES.get(family, {}))
+    target = resolve_target(load_settings(None, {"model": model, "device": "cpu"}).engine)
+    arguments = {"target": target, "draft_vocab_size": draft_vocab}
+    head = find_plugin(method).ask("get_spec_trainable_head", torch.nn.Module, **arguments)
+    batcher = Batcher(target, head.tapped_layers)
+    head.prepare(batcher.teacher([Text(prompt, 0, True) for prompt in PROMPTS]))
+    for name, parameter in head.named_parameters():
+        parameter.copy_(parameter.normal_(float("norm" in name), 0.2).bfloat16())
+    RunFolder(tmp_path / "head", {}).save_head(*head.export())
+
+    llm = tiny_llm(
+        model, speculative={"method": method, "model": tmp_path / "head"}, dtype="float32"
+    )
+    for history, drafting in record_rounds(llm, PROMPTS, SamplingParams(max_tokens=3, seed=0))[
+        1
+    ].items():
+        batch = batcher.batch(
+            [Text([*history, *drafting.drafts], 1, True), Text([1] * 40, 1, True)]
+        )
+        expected = [head.logits(states[0, len(history) - 2]) for states in head.unroll(batch, 4)]
+        torch.testing.assert_close(drafting.logits, expected, atol=2e-4, rtol=0)
+
+
+def test_the_held_out_score_is_what_the_engine_gets(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECFRAME_DEVICE", "cpu")
+    scored = []
+    monkeypatch.setattr(loop, "tokens_per_step", lambda *both: scored.append(both) or 0.0)
+    train("mtp", target, tmp_path, minutes=1)
+    head, batches = scored[-1]
+    for parameter in head.parameters():
+        parameter.data.copy_(parameter.bfloat16())
+    _, held_out = loop.hold_out(RunFolder(tmp_path, {}).load_texts()[0])
+    prompts = [text.tokens[: text.prompt_length] for text in held_out]
+    llm = tiny_llm(target, speculative={"method": "mtp", "model": tmp_path}, max_model_len=64)
+    outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8))
+    tokens, steps = (
+        sum(n - 1 for n in counts)
+        for counts in zip(*[(len(o.token_ids), o.stats.steps) for o in outputs], strict=True)
+    )
+    assert tokens_per_step(head, batches) == tokens / steps > 1
+
+
+def test_speculators_loads_the_eagle3_head(target, tmp_path):
+    if "CI" not in os.environ:
+        pytest.importorskip("speculators", reason="docs/architecture.md says how to install it")
+    from safetensors.torch import load_file
+    from speculators import SpeculatorModel
+
+    train("eagle3", target, tmp_path, minutes=0.01, draft_vocab_size=100)
+    loaded = SpeculatorModel.from_pretrained(tmp_path).state_dict()
+    for name, tensor in load_file(tmp_path / "model.safetensors").items():
+        assert torch.equal(loaded[name].to(tensor.dtype), tensor), name
+
+
+def test_an_interrupted_run_resumes_from_its_last_whole_checkpoint(target, tmp_path, monkeypatch):
+    saves, save = itertools.count(), torch.save
+
+    def die_in_the_second(state, path):
+        save(state, path)
+        if next(saves) == 1:
+            path.write_bytes(b"half")
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch, "save", die_in_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        train("eagle3", target, tmp_path, minutes=0.5)
+    first, texts = steps_done(tmp_path), RunFolder(tmp_path, {}).load_texts()
+    tiny_llm(target, speculative={"method": "eagle3", "model": tmp_path})
+    train("eagle3", target, tmp_path, minutes=0.5)
+    finished = steps_done(tmp_path)
+    assert 0 < first < finished <= 30
+    assert RunFolder(tmp_path, {}).load_texts() == texts
+    train("eagle3", target, tmp_path, minutes=0.5)
+    assert steps_done(tmp_path) == finished
+    with pytest.raises(SpecframeError, match="holds a run with method 'eagle3', not 'mtp'"):
+        train("mtp", target, tmp_path)
+
+
+def test_a_users_prompts_are_each_answered_once(target, tmp_path, caplog):
+    generator = random.Random(0)
+    prompts = [f"question {generator.random():.5}" for _ in range(40)]
+    (tmp_path / "prompts.json").write_text(json.dumps([*prompts, "too long " * 20]))
+    train("mtp", target, tmp_path / "out", prompts=tmp_path / "prompts.json", minutes=0.5)
+    texts, _ = RunFolder(tmp_path / "out", {}).load_texts()
+    assert len({tuple(text.tokens[: text.prompt_length]) for text in texts}) == len(texts) == 40
+    assert "prompts were left out" in caplog.text
+    training, held_out = loop.hold_out(texts * 2)
+    assert not any(text in training for text in held_out)
+
+
+def test_mistakes_are_refused_before_anything_is_written(target, tmp_path):
+    for method, options, message in [
+        ("ngram", {}, "has no head to train"),
+        ("mtp", {"draft_vocab_size": 9}, "drop --draft-vocab-size"),
+        ("eagle3", {"draft_vocab_size": 999}, "the model has 300 ids"),
+    ]:
+        with pytest.raises(SpecframeError, match=message):
+            train(method, target, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(SpecframeError, match="not empty and holds no run"):
+        train("mtp", target, target)
