@@ -1,0 +1,1 @@
+"""The modules that `specframe new` copies, with MODE_NAME replaced."""

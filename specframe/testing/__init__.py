@@ -1,0 +1,15 @@
+"""`specframe check` for pytest. Only `check` is public."""
+
+from typing import Any
+
+from specframe.registry import find_plugin
+from specframe.testing.suite import run_checks
+
+__all__ = ["check"]
+
+
+def check(method: str, **options: Any) -> None:
+    """Raise an AssertionError with every failure of an installed mode, under these config keys."""
+    verdicts = run_checks(find_plugin(method), options)
+    if failures := [str(verdict) for verdict in verdicts if verdict.status == "FAIL"]:
+        raise AssertionError("\n".join(failures))
