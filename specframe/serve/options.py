@@ -1,0 +1,38 @@
+"""The server's own settings, and the limits on a request."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_CHARACTERS_PER_TOKEN = 32  # a prompt longer than this times the context is not tokenised
+MAX_MESSAGES = 1024
+MAX_PARTS = 64  # of one message
+MAX_N = 16
+MAX_CHOICES = 128  # prompts times n
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARACTERS = 256
+MAX_LISTED_IDS = 1024  # in logit_bias, or in stop_token_ids
+MAX_TOP_LOGPROBS = 20
+MAX_SCHEMA_CHARACTERS = 2**16  # also of a regex or a grammar
+MAX_SCHEMA_DEPTH = 32
+
+
+class ServeOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    config: Path | None = None
+    arguments: dict[str, Any] = {}  # engine settings that override the file's
+    api_key: str | None = Field(default=None, validate_default=True)
+    served_model_name: str | None = Field(default=None, min_length=1)
+    max_queue: int = Field(default=1024, ge=0)
+
+    @field_validator("api_key")
+    @classmethod
+    def _from_the_environment(cls, key: str | None) -> str | None:
+        key = os.environ.get("SPECFRAME_API_KEY") if key is None else key
+        if key is not None and not key.strip():
+            raise ValueError("an empty key would let everyone in; leave it unset for that")
+        return key and key.strip()

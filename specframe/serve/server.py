@@ -1,0 +1,68 @@
+"""One server: the engine's process, and uvicorn in front of it."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+
+import uvicorn
+
+from specframe.errors import SpecframeError
+from specframe.logs import log
+from specframe.serve.app import create_app
+from specframe.serve.engine_client import EngineClient
+from specframe.serve.errors import ApiError
+from specframe.serve.options import ServeOptions
+
+
+class _DrainingServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, engine: EngineClient, drain_seconds: int) -> None:
+        super().__init__(config)
+        self._engine, self._drain_seconds = engine, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        error = ApiError(503, "the server shut down before this request was finished")
+        asyncio.get_running_loop().call_later(
+            self._drain_seconds, self._engine.fail_open_jobs, error
+        )
+        await super().shutdown(sockets)
+
+
+def run_server(options: ServeOptions, host: str, port: int, drain_seconds: int) -> None:
+    with _bind(host, port) as listener:  # before the weights load, so that a taken port fails fast
+        address = listener.getsockname()[0]
+        if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
+            log.warning("anyone who can reach this address can use the model; set --api-key")
+        asyncio.run(_serve(options, listener, drain_seconds))
+
+
+async def _serve(options: ServeOptions, listener: socket.socket, drain_seconds: int) -> None:
+    engine = EngineClient(options)
+    try:
+        await engine.start()
+        config = uvicorn.Config(
+            create_app(engine, options),
+            log_level="warning",
+            lifespan="off",
+            timeout_graceful_shutdown=drain_seconds + 2,  # for the errors to be sent
+        )
+        server = _DrainingServer(config, engine, drain_seconds)
+        # uvicorn raises the signal again once it has drained, and a drain is no failure.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        listener.listen(config.backlog)
+        address, port = listener.getsockname()[:2]
+        log.info("serving", url=f"http://{f'[{address}]' if ':' in address else address}:{port}")
+        await server.serve([listener])
+    finally:
+        engine.stop()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        *kind, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(*kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise SpecframeError(f"cannot listen on {host}:{port}: {error}") from None
+    return listener
