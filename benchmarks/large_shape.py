@@ -1,0 +1,41 @@
+"""The Llama-3.1-8B shape with random weights, for the benchmarks that time it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from specframe.bench.lineup import Entrant, Entry
+from specframe.config.settings import load_settings
+from specframe.engine.request import Request
+from specframe.engine.scheduler import Plan, Scheduler
+
+SHAPES = Path(__file__).with_name("shapes")
+EAGLE3 = {"method": "eagle3", "model": str(SHAPES / "llama-3.1-8b-eagle3")}
+
+
+def large_entry(speculative: Any = None, rate: float | None = None, **settings: Any) -> Entry:
+    settings = {"model": str(SHAPES / "llama-3.1-8b"), "load_format": "dummy"} | settings
+    loaded = load_settings(None, settings | {"speculative_config": speculative})
+    return Entry(loaded, acceptance_rate=rate)
+
+
+@contextlib.contextmanager
+def without_prefill(entrants: list[Entrant]) -> Iterator[None]:
+    """Random values stand in for each prompt's KV: computing it would take most of the run."""
+    caches = {}
+    for entrant in entrants:
+        parts = entrant.contestant.engine.runner.parts
+        for layers in (parts.kv_layers, *(context.kv_layers for context in parts.contexts)):
+            caches |= {id(layer): layer for layer in layers}
+    for layer in caches.values():
+        layer.normal_()
+    add_chunk = Scheduler._add_chunk
+
+    def last_token_only(request: Request, budget: int, plan: Plan) -> int:
+        request.held.prefilled = max(request.held.prefilled, request.held.prefill_end - 1)
+        return add_chunk(request, budget, plan)
+
+    with mock.patch.object(Scheduler, "_add_chunk", staticmethod(last_token_only)):
+        yield

@@ -1,0 +1,60 @@
+"""How many answers equal plain decoding's in bf16, with `reproducible: true`. Needs a GPU.
+
+    python benchmarks/same_text.py QUESTIONS.jsonl CONFIG [CONFIG ...]
+
+Each config answers at concurrency 1 and 64, greedy and seeded. The reference is plain decoding at
+concurrency 32, with small prefill chunks and a KV pool that forces preemption.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from specframe import LLM, SamplingParams
+from specframe.config.prompt_files import read_prompts, under_template
+from specframe.config.settings import load_settings
+
+
+def answer_all(llms: list[LLM], chats: list, temperature: float) -> list[list[list[int]]]:
+    """The engines take turns, each on its own stream: one alone leaves most of the GPU idle."""
+    params = [
+        SamplingParams(max_tokens=128, temperature=temperature, seed=n) for n in range(len(chats))
+    ]
+    requests = [
+        [llm._intake.prepare(*pair, is_chat=True) for pair in zip(chats, params, strict=True)]
+        for llm in llms
+    ]
+    for llm, own in zip(llms, requests, strict=True):
+        for request in own:
+            llm._engine.add(request)
+    torch.cuda.synchronize()
+    busy = [(llm._engine, torch.cuda.Stream()) for llm in llms]
+    while busy := [each for each in busy if each[0].has_requests]:
+        for engine, stream in busy:
+            with torch.cuda.stream(stream):
+                engine.step()
+    return [[request.output.result.token_ids for request in own] for own in requests]
+
+
+def main(questions: Path, configs: list[Path]) -> None:
+    chats = [under_template(prompt, raw=False) for prompt in read_prompts(questions)]
+    model = load_settings(configs[0], {}).engine.model
+    tight = {"max_num_seqs": 32, "max_num_batched_tokens": 300, "num_pages": 520}
+    llms = {"plain": LLM(model, reproducible=True, enable_prefix_caching=False, **tight)}
+    for path in configs:
+        for concurrency in (1, 64):
+            settings = {"reproducible": True, "max_num_seqs": concurrency, "num_pages": 4096}
+            llms[f"{path.stem} at {concurrency}"] = LLM.from_config(path, **settings)
+    for label, temperature in (("greedy", 0.0), ("seeded", 0.8)):
+        plain, *others = answer_all(list(llms.values()), chats, temperature)
+        for name, answers in zip(list(llms)[1:], others, strict=True):
+            same = sum(ours == theirs for ours, theirs in zip(answers, plain, strict=True))
+            print(f"{label}, {name}: {same} of {len(plain)}", flush=True)
+    print(f"the reference was preempted {llms['plain']._engine.num_preemptions} times")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]), [Path(each) for each in sys.argv[2:]])

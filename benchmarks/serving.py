@@ -1,0 +1,118 @@
+"""The server against the offline engine, and a chat's second turn against a cold one.
+
+    python benchmarks/serving.py throughput CONFIG QUESTIONS.jsonl
+    python benchmarks/serving.py turns CONFIG QUESTIONS.jsonl
+
+Throughput counts output tokens over the whole time, prefill included: greedy, up to 128 tokens, 64
+requests at once, without the prefix cache. For turns, the history is 2,000 tokens of the questions.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from specframe import LLM, SamplingParams
+from specframe.config.prompt_files import read_prompts
+
+CONCURRENCY, ROUNDS, HISTORY_TOKENS = 64, 3, 2000
+SETTINGS = {"max_num_seqs": CONCURRENCY, "num_pages": 8192, "enable_prefix_caching": False}
+
+
+@contextlib.contextmanager
+def serving(config: Path, **settings: Any) -> Iterator[int]:
+    """Gives the port."""
+    variables = {f"SPECFRAME_{key.upper()}": str(value) for key, value in settings.items()}
+    command = [sys.executable, "-P", "-m", "specframe", "serve", "--config", config, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | variables) as server:
+        try:
+            yield int(next(x for x in server.stderr if b"url=" in x).rpartition(b":")[2])
+        finally:
+            server.kill()
+
+
+async def post(reader: Any, writer: Any, fields: dict[str, Any]) -> str:
+    """A bare HTTP client: the official one would be the bottleneck."""
+    body = json.dumps({"temperature": 0} | fields).encode()
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+    writer.write(head.encode() + body)
+    length = re.search(rb"content-length: (\d+)", await reader.readuntil(b"\r\n\r\n"))
+    reading = reader.readexactly(int(length[1])) if length else reader.readuntil(b"\r\n0\r\n\r\n")
+    return (await reading).decode()
+
+
+async def served_tokens(port: int, chats: list[Any], stream: bool) -> int:
+    waiting = iter(chats)
+    extra = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+
+    async def client() -> int:
+        connection, tokens = await asyncio.open_connection("127.0.0.1", port, limit=2**20), 0
+        for chat in waiting:
+            answer = await post(*connection, {"messages": chat, "max_tokens": 128} | extra)
+            tokens += int(re.search(r'"completion_tokens": (\d+)', answer)[1])
+        connection[1].close()
+        return tokens
+
+    return sum(await asyncio.gather(*(client() for _ in range(CONCURRENCY))))
+
+
+def throughput(llm: LLM, port: int, questions: list[str], rounds: int = ROUNDS) -> None:
+    chats = [[{"role": "user", "content": question}] for question in questions * 2]
+    params = SamplingParams(temperature=0, max_tokens=128)
+    runs = {
+        "offline": lambda: sum(len(output.token_ids) for output in llm.chat(chats, params)),
+        "served": lambda: asyncio.run(served_tokens(port, chats, stream=False)),
+        "served, streamed": lambda: asyncio.run(served_tokens(port, chats, stream=True)),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in runs}
+    for name, run in [*runs.items()] * rounds:
+        started = time.perf_counter()
+        rates[name].append(run() / (time.perf_counter() - started))
+    for name, each in rates.items():
+        ratio = statistics.median(each) / statistics.median(rates["offline"])
+        print(f"{name}: {' '.join(f'{x:,.0f}' for x in each)} tok/s, {ratio:.2f}x offline")
+
+
+async def turns(port: int, tokenizer: Any, questions: list[str]) -> None:
+    connection = await asyncio.open_connection("127.0.0.1", port)
+    ids = tokenizer.encode(" ".join(questions), verbose=False)
+
+    async def ask(chat: list[Any], max_tokens: int) -> tuple[float, Any]:
+        started = time.perf_counter()
+        answer = json.loads(await post(*connection, {"messages": chat, "max_tokens": max_tokens}))
+        return 1e3 * (time.perf_counter() - started), answer
+
+    for start in range(0, ROUNDS * HISTORY_TOKENS, HISTORY_TOKENS):
+        chat = [{"role": "user", "content": tokenizer.decode(ids[start:][:HISTORY_TOKENS])}]
+        chat.append((await ask(chat, 32))[1]["choices"][0]["message"])
+        chat.append({"role": "user", "content": "Now say that more briefly."})
+        warm, answer = await ask(chat, 1)
+        cold, _ = await ask([{"role": "system", "content": f"Chat {start}."}, *chat], 1)
+        tokens = answer["usage"]["prompt_tokens"]
+        print(f"{tokens} tokens: {cold:,.0f} ms cold, {warm:,.0f} ms as a second turn")
+
+
+def main(kind: str, config: Path, questions: list[str]) -> None:
+    llm = LLM.from_config(config, **SETTINGS)
+    with serving(config, **(SETTINGS if kind == "throughput" else {})) as port:
+        if kind == "turns":
+            asyncio.run(turns(port, llm._intake.checkpoint.tokenizer, questions))
+        else:
+            print("warming up")
+            throughput(llm, port, questions, rounds=1)
+            print("measuring")
+            throughput(llm, port, questions)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 4 or sys.argv[1] not in ("throughput", "turns"):
+        sys.exit(__doc__)
+    main(sys.argv[1], Path(sys.argv[2]), read_prompts(Path(sys.argv[3])))

@@ -1,0 +1,1 @@
+"""`specframe bench`: configs against plain decoding, in one interleaved run."""

@@ -1,0 +1,147 @@
+"""What answers a wave of questions: our engine, or transformers."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from specframe.bench.workload import Ask, shortened
+from specframe.contract.context import Target
+from specframe.engine.build import Runtime
+from specframe.engine.clock import Moment, PhaseClock
+from specframe.engine.request import Request
+from specframe.engine.tally import DraftCounts
+from specframe.errors import SpecframeError
+
+_TOKENS_TO_SPLIT_TIME = 48
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """The last three count from the moment when the whole wave had its first tokens."""
+
+    group: str
+    token_ids: list[int]
+    seconds_to_first_token: float
+    tokens: int
+    steps: int
+    seconds: float
+
+
+class Contestant(Protocol):
+    def answer(self, wave: list[Ask]) -> list[Answer]: ...
+
+    def draft_counts(self) -> dict[str, DraftCounts]: ...
+
+    def milliseconds_by_phase(self, wave: list[Ask]) -> dict[str, float]: ...
+
+
+class EngineContestant:
+    def __init__(self, runtime: Runtime) -> None:
+        self.engine, self._intake = runtime
+
+    def answer(self, wave: list[Ask]) -> list[Answer]:
+        requests = [self._intake.prepare(ask.tokens, ask.params, is_chat=False) for ask in wave]
+        Moment(self.engine.runner.state.device).wait()
+        started = decoding_since = time.perf_counter()
+        for request in requests:
+            self.engine.add(request)
+        first_seen: dict[Request, float] = {}
+        while len(first_seen) < len(requests):
+            news, decoding_since = self.engine.step(), time.perf_counter()
+            first_seen = dict.fromkeys(news, decoding_since) | first_seen
+        before = [(len(request.tokens), request.output.stats.steps) for request in requests]
+        last_seen = dict.fromkeys(requests, decoding_since)
+        while self.engine.has_requests:
+            last_seen |= dict.fromkeys(self.engine.step(), time.perf_counter())
+
+        answers = []
+        for ask, request, (length, steps) in zip(wave, requests, before, strict=True):
+            output = request.output.result
+            if output is None or output.error:
+                raise SpecframeError(f"a request failed: {output and output.error}")
+            answer = Answer(
+                group=ask.group,
+                token_ids=output.token_ids,
+                seconds_to_first_token=first_seen[request] - started,
+                tokens=len(request.tokens) - length,
+                steps=output.stats.steps - steps,
+                seconds=last_seen[request] - decoding_since,
+            )
+            answers.append(answer)
+        return answers
+
+    def draft_counts(self) -> dict[str, DraftCounts]:
+        return self.engine.tally.counts()
+
+    def milliseconds_by_phase(self, wave: list[Ask]) -> dict[str, float]:
+        """From a short run of its own, since timing the phases slows a step."""
+        runner = self.engine.runner
+        clock = runner.clock = PhaseClock(runner.state.device)
+        self.answer(shortened(wave, _TOKENS_TO_SPLIT_TIME))
+        runner.clock = None
+        seconds = clock.seconds
+        seconds["draft"] += seconds["update"]
+        phases = ("draft", "target", "verify") if clock.steps else ()
+        return {phase: 1e3 * seconds[phase] / clock.steps for phase in phases}
+
+
+class TransformersContestant:
+    """Its plain `generate`, one request at a time."""
+
+    def __init__(self, target: Target) -> None:
+        from transformers import AutoModelForCausalLM, GenerationConfig
+
+        from specframe.models.transformers_model import quietly
+
+        checkpoint = target.checkpoint
+        options = {"dtype": target.dtype, "trust_remote_code": checkpoint.trust_remote_code}
+        with quietly():
+            if checkpoint.random_weights:
+                model = AutoModelForCausalLM.from_config(checkpoint.config, **options)
+            else:
+                model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, **options)
+        self._model, self._eos_ids = (
+            model.to(target.device).eval(),
+            sorted(checkpoint.eos_token_ids),
+        )
+        self._model.generation_config = GenerationConfig()  # neutral, like ours
+        self._times: list[float] = []
+
+    def answer(self, wave: list[Ask]) -> list[Answer]:
+        ((group, tokens, params),) = wave
+        inputs, self._times = torch.tensor([tokens], device=self._model.device), []
+        sampling = {"do_sample": True, "temperature": params.temperature, "top_k": 0}
+        token_ids = self._model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=params.max_tokens,
+            eos_token_id=None if params.ignore_eos else self._eos_ids or None,
+            pad_token_id=0,
+            streamer=self,
+            **(sampling if params.temperature else {}),
+        )[0, len(tokens) :].tolist()
+        started, first, *_ = self._times
+        answer = Answer(
+            group=group,
+            token_ids=token_ids,
+            seconds_to_first_token=first - started,
+            tokens=len(token_ids) - 1,
+            steps=len(token_ids) - 1,
+            seconds=self._times[-1] - first,
+        )
+        return [answer]
+
+    def put(self, tokens: Any) -> None:
+        """transformers' streamer interface: called with the prompt, then with each token."""
+        self._times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def draft_counts(self) -> dict[str, DraftCounts]:
+        return {}
+
+    def milliseconds_by_phase(self, wave: list[Ask]) -> dict[str, float]:
+        return {}

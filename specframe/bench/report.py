@@ -1,0 +1,114 @@
+"""A benchmark's figures as tables, as JSON and as a plot."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+from rich.text import Text
+
+from specframe.bench.options import BenchOptions
+from specframe.bench.results import Result
+from specframe.contract.context import Target
+
+FORMAT_VERSION = 1
+
+
+def describe_machine(target: Target) -> str:
+    dtype = str(target.dtype).removeprefix("torch.")
+    if target.device.type == "cuda":
+        return f"{torch.cuda.get_device_name(target.device)}, {dtype}"
+    return f"CPU, {torch.get_num_threads()} threads, {dtype}"
+
+
+def print_tables(results: Sequence[Result], machine: str) -> None:
+    console = Console()
+    console.width = max(console.width, 200) if not console.is_terminal else console.width
+    console.print(Text(machine))
+    for header, *rows in (_overall(results), _drafting(results), _by_group(results)):
+        table = Table(*map(escape, header), box=box.MARKDOWN)
+        for row in rows:
+            table.add_row(*map(Text, row))
+        if rows:
+            console.print(table)
+
+
+def write_json(results: Sequence[Result], machine: str, options: BenchOptions, path: Path) -> None:
+    contents = {
+        "version": FORMAT_VERSION,
+        "machine": machine,
+        "options": options.model_dump(mode="json"),
+        "results": [asdict(result) for result in results],
+    }
+    path.write_text(json.dumps(contents, indent=1) + "\n")
+
+
+def write_plot(results: Sequence[Result], machine: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4), layout="tight")
+    by_load, by_group = figure.subplots(1, 2)
+    lowest = min(result.concurrency for result in results)
+    labels = list(dict.fromkeys(map(_label, results)))
+    for place, label in enumerate(labels):
+        own = [result for result in results if _label(result) == label]
+        loads, colour = [result.concurrency for result in own], f"C{place}"
+        by_load.plot(loads, [x.speed_up for x in own], marker="o", color=colour, label=label)
+        by_load.vlines(loads, *zip(*(x.speed_up_interval for x in own), strict=True), color=colour)
+        groups = next(result.groups for result in own if result.concurrency == lowest)
+        width = 0.8 / len(labels)
+        places = [index - 0.4 + (place + 0.5) * width for index in range(len(groups))]
+        by_group.bar(places, [group.speed_up for group in groups.values()], width, color=colour)
+        by_group.set_xticks(range(len(groups)), list(groups), rotation=15)
+    levels = sorted({result.concurrency for result in results})
+    by_load.set(xscale="log", xlabel="concurrency", ylabel="times plain decoding", ylim=0)
+    by_load.set_xticks(levels, map(str, levels))
+    by_load.minorticks_off()
+    by_load.legend()
+    by_group.set_title(f"by task, at concurrency {lowest}", fontsize="medium")
+    figure.suptitle(machine)
+    figure.savefig(path, dpi=90)
+
+
+def _label(result: Result) -> str:
+    return f"{result.name} (simulated)" if result.simulated else result.name
+
+
+def _overall(results: Sequence[Result]) -> Iterator[list[str]]:
+    yield ["", "at once", "tok/s", "x plain (95%)", "tokens a step", "first token, ms", "same text"]
+    for result in results:
+        (low, high), equal = result.speed_up_interval, result.answers_equal_to_plain
+        yield [
+            _label(result),
+            str(result.concurrency),
+            f"{result.tokens_per_second:,.1f}",
+            f"{result.speed_up:.2f} ({low:.2f}-{high:.2f})",
+            f"{result.tokens_per_step:.2f}",
+            f"{result.median_ms_to_first_token:,.1f}",
+            "" if equal is None else f"{equal} of {result.answers}",
+        ]
+
+
+def _drafting(results: Sequence[Result]) -> Iterator[list[str]]:
+    yield ["", "at once", "draft, ms", "target, ms", "verify, ms", "accepted by position"]
+    for result in (result for result in results if result.ms_by_phase):
+        accepted = "; ".join(
+            " ".join([name, *(f"{share:.0%}" for share in shares)])
+            for name, shares in result.acceptance_by_position.items()
+        )
+        times = (f"{milliseconds:.3f}" for milliseconds in result.ms_by_phase.values())
+        yield [_label(result), str(result.concurrency), *times, accepted]
+
+
+def _by_group(results: Sequence[Result]) -> Iterator[list[str]]:
+    groups = list(results[0].groups)
+    yield ["x plain (tokens a step)", "at once", *groups]
+    for result in results if len(groups) > 1 else ():
+        own = [result.groups.get(name) for name in groups]
+        cells = (f"{x.speed_up:.2f} ({x.tokens_per_step:.2f})" if x else "" for x in own)
+        yield [_label(result), str(result.concurrency), *cells]

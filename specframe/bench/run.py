@@ -1,0 +1,50 @@
+"""The run itself. Contestants take turns on each wave, so that drift hits them all alike."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from specframe.bench.contestants import Answer, EngineContestant
+from specframe.bench.lineup import Entrant
+from specframe.bench.results import Result, acceptance_between, summarise
+from specframe.bench.workload import warm_up, waves
+
+
+def race(
+    entrants: Sequence[Entrant], concurrency: int, split_time: bool = True
+) -> Iterator[Result]:
+    entrants = [
+        x for x in entrants if concurrency == 1 or isinstance(x.contestant, EngineContestant)
+    ]
+    waves_of = {each.name: waves(each.asks, concurrency) for each in entrants}
+    for entrant in entrants:
+        entrant.contestant.answer(warm_up(waves_of[entrant.name][0]))
+
+    before = {each.name: each.contestant.draft_counts() for each in entrants}
+    answers: dict[str, list[list[Answer]]] = {each.name: [] for each in entrants}
+    indices, console = range(len(waves_of[entrants[0].name])), Console(stderr=True)
+    # Redrawn between waves only: a thread of its own would disturb the timing.
+    bar: dict[str, Any] = {"auto_refresh": False, "disable": not console.is_terminal}
+    for index in track(
+        indices, f"concurrency {concurrency}", console=console, transient=True, **bar
+    ):
+        first = index % len(entrants)
+        for entrant in [*entrants[first:], *entrants[:first]]:
+            answers[entrant.name].append(entrant.contestant.answer(waves_of[entrant.name][index]))
+
+    for entrant in entrants:
+        name, after = entrant.name, entrant.contestant.draft_counts()
+        wave = waves_of[name][0]
+        yield summarise(
+            name,
+            answers[name],
+            answers[entrant.baseline],
+            simulated=entrant.is_simulated,
+            compares_text=entrant.draws_as_plain,
+            acceptance_by_position={
+                x: acceptance_between(before[name][x], after[x]) for x in after
+            },
+            ms_by_phase=entrant.contestant.milliseconds_by_phase(wave) if split_time else {},
+        )
