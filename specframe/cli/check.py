@@ -1,0 +1,40 @@
+"""`specframe check`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from specframe.bundled import canonical_mode
+from specframe.errors import SpecframeError
+
+if TYPE_CHECKING:
+    from specframe.contract.mode import SpecMode
+
+
+def check(
+    method: Annotated[str, Argument(help="An installed mode.")],
+    config: Annotated[Path | None, Option(help="A config file with the mode's options.")] = None,
+) -> None:
+    """Check that a mode keeps the contract, on a tiny model. Exits with 1 if it does not."""
+    from specframe.registry import find_plugin
+    from specframe.testing.suite import run_checks
+
+    plugin, has_failed = find_plugin(method), False
+    for verdict in run_checks(plugin, _options(plugin.mode, config) if config else {}):
+        print(verdict, flush=True)
+        has_failed |= verdict.status == "FAIL"
+    raise Exit(int(has_failed))
+
+
+def _options(mode: "SpecMode", path: Path) -> dict[str, Any]:
+    from specframe.config.settings import load_settings
+
+    for entry in load_settings(path, {"model": "the tiny one"}).speculative:
+        values = entry.values(mode.config_class)
+        if canonical_mode(str(values.get("method", mode.name))) == mode.name.lower():
+            note = "the checks use their own models and engine settings, at a fixed draft length"
+            print(f"note: {note}", file=sys.stderr)
+            return values
+    raise SpecframeError(f"{path} has no speculative_config for the mode {mode.name!r}")

@@ -1,0 +1,150 @@
+"""Everyday trouble gets one clear line, and loses nothing."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from huggingface_hub import errors
+
+from specframe import LLM, SamplingParams
+from specframe.engine.output import OutputBuilder
+from specframe.engine.pages import PageAllocator
+from support.models import assert_all_pages_free, ids, random_prompts, tiny_llm
+
+PROMPTS = random_prompts([5, 8, 3])
+PARAMS = [SamplingParams(max_tokens=count, seed=1, ignore_eos=True) for count in (30, 3, 30)]
+
+
+def last_line(run, *arguments):
+    status, out, err = run("generate", "--prompt", "hi", *arguments)
+    assert (status, out, err.count("error: ")) == (2, "", 1)
+    return err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError("403", response=mock.Mock()), "it is gated"),
+        (errors.RepositoryNotFoundError("404", response=mock.Mock()), "neither a folder nor"),
+        (
+            errors.LocalEntryNotFoundError("no connection\nand more"),
+            "download failed: no connection",
+        ),
+    ],
+)
+def test_trouble_with_the_hub(run, monkeypatch, error, message):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=error))
+    assert message in last_line(run, "--model", "someone/something")
+
+
+def test_trouble_with_a_models_files(run, tiny, tmp_path):
+    model = Path(shutil.copytree(tiny, tmp_path / "model"))
+    (model / "chat_template.jinja").unlink()
+    assert "no chat template" in last_line(run, "--model", model)
+    os.truncate(model / "model.safetensors", 9000)
+    assert "model.safetensors is damaged or incomplete" in last_line(run, "--model", model)
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"hidden_size": 2**22}))
+    assert "does not fit on cpu" in last_line(run, "--model", model)
+
+
+def test_a_models_own_code_runs_only_on_request(run, tiny, tmp_path, monkeypatch):
+    model, mark = Path(shutil.copytree(tiny, tmp_path / "model")), tmp_path / "ran"
+    (model / "own.py").write_text(
+        f"import transformers\nopen({str(mark)!r}, 'w').close()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache")
+    )
+    assert "pass --trust-remote-code" in last_line(run, "--model", model)
+    assert not mark.exists()
+    trusted = tiny_llm(model, trust_remote_code=True).generate(PROMPTS, PARAMS)
+    assert ids(trusted) == ids(tiny_llm(tiny).generate(PROMPTS, PARAMS))
+    assert mark.exists()
+
+
+def interrupt_at_call(monkeypatch, owner, method, number):
+    original, calls = getattr(owner, method), iter(range(1, 10**6))
+
+    def interrupted(*arguments):
+        result = original(*arguments)
+        if next(calls) == number:
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(owner, method, interrupted)
+
+
+@pytest.fixture
+def _default_interrupts():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_default_interrupts")
+@pytest.mark.parametrize("where", [(PageAllocator, "take", 9), (OutputBuilder, "add", 20)])
+def test_ctrl_c_in_the_engines_bookkeeping_keeps_what_is_finished(tiny, monkeypatch, where):
+    llm = tiny_llm(tiny, page_size=4)
+    expected = llm.generate(PROMPTS, PARAMS)
+    interrupt_at_call(monkeypatch, *where)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        llm.generate(PROMPTS, PARAMS)
+    assert [output.finish_reason for output in raised.value.outputs] == ["abort", "length", "abort"]
+    assert raised.value.outputs[1] == expected[1]
+    assert_all_pages_free(llm)
+    assert llm.generate(PROMPTS, PARAMS) == expected
+
+
+@pytest.mark.usefixtures("_default_interrupts")
+def test_ctrl_c_prints_answers_that_were_waiting_for_their_turn(run, tiny, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("a\n" + "b" * 253)  # the second has room for three tokens
+    interrupt_at_call(monkeypatch, OutputBuilder, "add", 12)
+    arguments = ("--prompts", tmp_path / "a.txt", "--raw", "--json", "--seed", 1)
+    status, out, err = run("generate", "--model", tiny, *arguments)
+    assert [json.loads(line)["finish_reason"] for line in out.splitlines()] == ["abort", "length"]
+    assert (status, "1 answers were finished" in err) == (130, True)
+
+
+def test_a_closed_pipe_is_silent(tiny):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "specframe",
+        "generate",
+        "--model",
+        tiny,
+        "--prompt",
+        "a",
+    ]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert done.returncode == 1
+    assert "Error" not in done.stderr
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_model_text_is_never_markup(run, tiny, monkeypatch, is_terminal):
+    text = "[/bold]\x1b[2J"
+    generate = LLM.stream
+    forced = SamplingParams(regex=r"\[/bold\]\x1b\[2J")
+    monkeypatch.setattr(LLM, "stream", lambda llm, prompt, _: generate(llm, prompt, forced))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    expected = text.replace("\x1b", "\\x1b") if is_terminal else text
+    assert run("generate", "--model", tiny, "--prompt", "a")[1] == expected + "\n"
