@@ -16,8 +16,6 @@ from specframe.engine.scheduler import Plan, Scheduler
 from specframe.engine.tally import Tally
 from specframe.engine.target import as_current
 
-_NO_TOKEN = "no token could be chosen: the model's logits were NaN, or the options masked every id"
-
 
 class Engine:
     def __init__(
@@ -179,9 +177,6 @@ def _emit(emission: Emission) -> int:
     """Add a step's tokens to their request, and say how many of its drafts were emitted."""
     request, tokens, logprobs, num_accepted, num_drafted, _, failed = emission
     output, grammar = request.output, request.grammar
-    if grammar is not None and grammar.error:
-        output.finish("error", f"the grammar failed: {grammar.error}")
-        return 0
     output.stats.steps += bool(tokens)
     output.stats.drafted += num_drafted
     for index, token in enumerate(tokens):
@@ -192,7 +187,15 @@ def _emit(emission: Emission) -> int:
         if output.result is not None:
             return min(index + 1, num_accepted)
     if failed:
-        is_too_short = len(request.tokens) - request.prompt_length < request.sampling.min_tokens
-        ended_early = grammar is not None and grammar.is_complete and is_too_short
-        output.finish("error", "the grammar ended before min_tokens" if ended_early else _NO_TOKEN)
+        output.finish("error", _why_no_token(request))
     return num_accepted
+
+
+def _why_no_token(request: Request) -> str:
+    if (grammar := request.grammar) is not None:
+        if error := grammar.find_error():
+            return f"the grammar failed: {error}"
+        is_too_short = len(request.tokens) - request.prompt_length < request.sampling.min_tokens
+        if grammar.is_complete and is_too_short:
+            return "the grammar ended before min_tokens"
+    return "no token could be chosen: the model's logits were NaN, or the options masked every id"

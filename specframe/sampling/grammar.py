@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import llguidance.hf
-import llguidance.numpy
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
@@ -18,24 +17,21 @@ _STACK_BYTES = 2**28
 
 
 class Grammar:
-    """One request's place in its grammar. Only emitted tokens move it for good."""
+    """One request's place in its grammar. Only emitted tokens move it."""
 
     def __init__(self, start: LLMatcher, eos_ids: frozenset[int]) -> None:
-        self._start, self._eos_ids = start, eos_ids
-        self._matcher = start.deep_copy()
-        self._emitted: list[int] = []
-        self._can_roll_back = True
-
-    @property
-    def error(self) -> str | None:
-        return self._matcher.get_error().splitlines()[0] if self._matcher.is_error() else None
+        self._matcher, self._eos_ids = start.deep_copy(), eos_ids
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
+    def find_error(self) -> str | None:
+        """Why no token can follow, if the matcher met a dead end or one of its limits."""
+        self._matcher.compute_bitmask()  # so far only a copy may have come this far
+        return self._matcher.get_error().splitlines()[0] if self._matcher.is_error() else None
+
     def advance(self, token: int) -> None:
-        self._emitted.append(token)
         self._matcher.consume_token(token)
 
     def fill_masks(self, drafts: Sequence[int], masks: NDArray[np.int32]) -> None:
@@ -43,23 +39,24 @@ class Grammar:
 
         Rows after an illegal draft are left alone: that draft is rejected, so they never count.
         """
-        llguidance.numpy.fill_next_token_bitmask(self._matcher, masks, 0)
-        ahead = self._matcher if self._can_roll_back else self._matcher.deep_copy()
-        consumed = 0
-        for draft in drafts:
-            in_range = 0 <= draft < 32 * masks.shape[1]
-            is_legal = in_range and (masks[consumed, draft // 32] >> (draft % 32)) & 1
+        ahead = self._matcher
+        _fill_mask(ahead, masks[0])
+        for row, draft in enumerate(drafts):
+            is_legal = (
+                0 <= draft < 32 * masks.shape[1] and masks[row, draft // 32] >> draft % 32 & 1
+            )
             if not is_legal or draft in self._eos_ids:
                 break
+            # Not `rollback`: it keeps the last mask cached, which then serves the wrong branch.
+            ahead = ahead if row else ahead.deep_copy()
             ahead.consume_token(draft)
-            consumed += 1
-            llguidance.numpy.fill_next_token_bitmask(ahead, masks, consumed)
-        if consumed and ahead is self._matcher and not ahead.rollback(consumed):
-            # Lexemes with `stop=` or `max_tokens=` cannot be rolled back, nor can a matcher that a
-            # draft drove past its limits. Start again, and look ahead on copies from now on.
-            self._can_roll_back = False
-            self._matcher = self._start.deep_copy()
-            self._matcher.consume_tokens(self._emitted)
+            _fill_mask(ahead, masks[row + 1])
+
+
+def _fill_mask(matcher: LLMatcher, mask: NDArray[np.int32]) -> None:
+    allowed = np.frombuffer(matcher.compute_bitmask(), np.int32, len(mask))
+    # A matcher that has failed allows EOS, which would pass the answer off as complete.
+    mask[:] = 0 if matcher.is_error() else allowed
 
 
 class GrammarCompiler:
@@ -71,10 +68,9 @@ class GrammarCompiler:
             raise SpecframeError(
                 f"structured output needs an EOS token; {checkpoint.name} has none"
             )
+        width = max(checkpoint.vocab_size, len(tokenizer))  # Gemma 3 has more ids than logits
         try:
-            self._tokenizer = llguidance.hf.from_tokenizer(
-                tokenizer, checkpoint.vocab_size, sorted(self._eos_ids)
-            )
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, width, sorted(self._eos_ids))
         except ValueError as error:
             raise SpecframeError(
                 f"structured output cannot use the tokenizer of {checkpoint.name}: {error}"

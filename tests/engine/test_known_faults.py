@@ -153,7 +153,7 @@ def test_a_slow_drafter_is_turned_off_even_if_it_never_fills_a_step(
 
 def test_in_bfloat16_greedy_text_parts_only_at_a_near_tie(tiny):
     prompts = random_prompts(range(3, 35))
-    greedy = SamplingParams(temperature=0, max_tokens=30, logprobs=2, ignore_eos=True)
+    greedy = SamplingParams(temperature=0, max_tokens=30, logprobs=5, ignore_eos=True)
     plain = tiny_llm(tiny, dtype="bfloat16").generate(prompts, greedy)
     llm = tiny_llm(tiny, Oracle(prompts, plain, 0.8), dtype="bfloat16", max_num_batched_tokens=23)
     for ours, expected in zip(llm.generate(prompts, greedy), plain, strict=True):
@@ -161,5 +161,5 @@ def test_in_bfloat16_greedy_text_parts_only_at_a_near_tie(tiny):
             ours.token_ids, expected.token_ids, expected.logprobs, strict=True
         ):
             if token != wanted:
-                assert row[wanted] - min(row.values()) <= 0.25
+                assert row[wanted] - row.get(token, -torch.inf) <= 0.25
                 break

@@ -152,11 +152,6 @@ def test_prompts_of_other_types_are_never_misread(tiny, plain):
         llm.generate({"prompt": "abc"})
 
 
-def test_a_grammar_that_ends_before_min_tokens_says_so(tiny):
-    (output,) = tiny_llm(tiny).generate("a", SamplingParams(regex="xy", min_tokens=5))
-    assert (output.text, output.error) == ("xy", "the grammar ended before min_tokens")
-
-
 def test_streams_can_be_interleaved(tiny, plain):
     llm = tiny_llm(tiny)
     streams = [llm.stream(prompt, LONG) for prompt in PROMPTS]

@@ -1,25 +1,17 @@
 """The promise: speculation never changes the text."""
 
-import functools
-import json
 import re
 from dataclasses import replace
 
-import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specframe import SamplingParams, SpecframeError
+from specframe import SamplingParams
 from support.drafters import Oracle, Scripted
-from support.models import EOS, assert_all_pages_free, byte_tokenizer, ids, random_prompts, tiny_llm
+from support.models import EOS, assert_all_pages_free, ids, random_prompts, tiny_llm
+from support.solo import assert_same_outputs, plain_llm, solo_runs
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"ok": {"type": "boolean"}, "tag": {"type": "string", "maxLength": 4}},
-    "required": ["ok", "tag"],
-    "additionalProperties": False,
-}
 OPTIONS = {
     "temperature": 1.6,
     "top_k": 3,
@@ -31,24 +23,6 @@ OPTIONS = {
     "logit_bias": {40: 5.0, 41: -100.0},
     "regex": "[a-z ]{12,40}",
 }
-
-
-@functools.cache
-def plain_llm(folder):
-    return tiny_llm(folder)
-
-
-def solo_runs(folder, prompts, params):
-    return [plain_llm(folder).generate([p], x)[0] for p, x in zip(prompts, params, strict=True)]
-
-
-def assert_same_outputs(actual, expected):
-    assert ids(actual) == ids(expected)
-    for ours, plain in zip(actual, expected, strict=True):
-        assert (ours.text, ours.finish_reason) == (plain.text, plain.finish_reason)
-        for row, plain_row in zip(ours.logprobs or [], plain.logprobs or [], strict=True):
-            assert list(row) == list(plain_row)
-            assert row == pytest.approx(plain_row, abs=1e-9)
 
 
 @pytest.mark.parametrize("accuracy", [1.0, 0.5, 0.0], ids=["oracle", "half", "wrong"])
@@ -121,7 +95,7 @@ def test_any_engine_shape_gives_the_solo_text(
         max_num_batched_tokens=chunk,
         max_num_seqs=slots,
     )
-    llm._engine.overlap = overlap and drafter is None  # as on a GPU
+    llm._engine.overlap = overlap  # as on a GPU
     outputs = llm.generate(prompts, params, on_output=lambda *_: llm._engine.scheduler.audit())
     assert_same_outputs(outputs, plain)
     assert_all_pages_free(llm)
@@ -133,48 +107,6 @@ def test_a_seed_gives_one_text_and_no_seed_gives_many(tiny):
     unseeded = llm.generate(["hi"] * 20, replace(seeded, seed=None, temperature=5.0))
     assert len({tuple(output.token_ids) for output in unseeded}) == 20
     assert ids(llm.generate(["hi"] * 8, seeded)) == [first.token_ids] * 8
-
-
-@pytest.mark.parametrize("accuracy", [1.0, 0.6])
-def test_json_schema_output_validates(tiny, accuracy):
-    prompts = random_prompts([3, 4, 5, 6])
-    params = [SamplingParams(json_schema=SCHEMA, seed=seed, max_tokens=90) for seed in range(4)]
-    plain = solo_runs(tiny, prompts, params)
-    outputs = tiny_llm(tiny, Oracle(prompts, plain, accuracy)).generate(prompts, params)
-    assert_same_outputs(outputs, plain)
-    for output in outputs:
-        assert output.finish_reason == "stop"
-        jsonschema.validate(json.loads(output.text), SCHEMA)
-
-
-@pytest.mark.parametrize("script", [["b", "x", "d"], ["b", "c", "<eos>", "a"], ["b", "d", "d"]])
-@pytest.mark.parametrize(
-    "constraint",
-    [
-        {"regex": "xb(c|d)"},
-        {"grammar": 'start: "x" "b" ("c" | "d")'},
-        {"grammar": 'start: "x" middle ("c" | "d")\nmiddle[max_tokens=1]: /b/'},  # no rollback
-    ],
-)
-def test_an_illegal_draft_is_an_ordinary_rejection(tiny, caplog, script, constraint):
-    drafts = byte_tokenizer().convert_tokens_to_ids(script)
-    llm = tiny_llm(tiny, Scripted(lambda tokens, k: drafts))
-    params = [SamplingParams(seed=seed, temperature=9.0, **constraint) for seed in range(6)]
-    outputs = llm.generate([[5]] * 6, params)
-    assert_same_outputs(outputs, solo_runs(tiny, [[5]] * 6, params))
-    assert all(re.fullmatch("xb[cd]", output.text) for output in outputs)
-    assert all(output.stats.accepted for output in outputs)
-    assert not caplog.records
-
-
-@pytest.mark.parametrize(
-    "constraint",
-    [{"regex": "("}, {"json_schema": "{"}, {"json_schema": {"type": 3}}, {"grammar": "?"}],
-)
-def test_a_bad_grammar_raises_before_any_work(tiny, constraint):
-    with pytest.raises(SpecframeError, match=f"invalid {next(iter(constraint))}"):
-        plain_llm(tiny).generate(["a", "b"], [SamplingParams(), SamplingParams(**constraint)])
-    assert_all_pages_free(plain_llm(tiny))
 
 
 @pytest.mark.parametrize("acceptance", ["rejection", "threshold"])
