@@ -15,7 +15,10 @@ from huggingface_hub import errors
 from specframe import LLM, SamplingParams
 from specframe.engine.output import OutputBuilder
 from specframe.engine.pages import PageAllocator
-from support.models import assert_all_pages_free, ids, random_prompts, tiny_llm
+from specframe.sampling import grammar
+from support.drafters import Scripted
+from support.graphs import imitating_graphs
+from support.models import assert_all_pages_free, byte_tokenizer, ids, random_prompts, tiny_llm
 
 PROMPTS = random_prompts([5, 8, 3])
 PARAMS = [SamplingParams(max_tokens=count, seed=1, ignore_eos=True) for count in (30, 3, 30)]
@@ -117,6 +120,31 @@ def test_ctrl_c_prints_answers_that_were_waiting_for_their_turn(run, tiny, tmp_p
     status, out, err = run("generate", "--model", tiny, *arguments)
     assert [json.loads(line)["finish_reason"] for line in out.splitlines()] == ["abort", "length"]
     assert (status, "1 answers were finished" in err) == (130, True)
+
+
+@pytest.mark.usefixtures("_default_interrupts")
+def test_ctrl_c_while_masks_are_made_spares_an_open_stream(tiny, monkeypatch):
+    (letter,) = byte_tokenizer().encode("a")
+    llm = tiny_llm(tiny, Scripted(lambda tokens, k: [letter] * k), k=3)
+    stream = llm.stream("x", SamplingParams(regex="a{10}b", temperature=0))
+    next(stream)
+    interrupt_at_call(monkeypatch, grammar, "_fill_mask", 3)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate("other", PARAMS[0])
+    assert list(stream)[-1].output.text == "a" * 10 + "b"
+
+
+@pytest.mark.usefixtures("_default_interrupts")
+def test_ctrl_c_waits_for_a_capture_to_end(tiny, monkeypatch):
+    with imitating_graphs():
+        llm = tiny_llm(tiny)
+    graphs = llm._engine.runner.graphs
+    captured = len(graphs._graphs)
+    interrupt_at_call(monkeypatch, graphs, "_capture", 1)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate("a", SamplingParams(seed=0, max_tokens=9, ignore_eos=True))
+    assert len(graphs._graphs) == captured + 1
+    assert_all_pages_free(llm)
 
 
 def test_a_closed_pipe_is_silent(tiny):

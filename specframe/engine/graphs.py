@@ -7,9 +7,13 @@ from typing import Generic, TypeVar
 
 import torch
 
+from specframe.engine.interrupts import InterruptGuard
 from specframe.errors import SpecframeError, first_line
 
 Result = TypeVar("Result")
+
+# After a failed capture torch's allocator still points at the graph, so it must never be freed.
+_FAILED_CAPTURES: list[torch.cuda.CUDAGraph] = []
 
 
 class Buckets:
@@ -43,7 +47,8 @@ class GraphCache(Generic[Result]):
                 result = work()
                 self._seen.add(key)
                 return result
-            self._graphs[key] = self._capture(work)
+            with InterruptGuard().holding():  # or the stream could be left capturing
+                self._graphs[key] = self._capture(work)
         graph, result = self._graphs[key]
         graph.replay()
         return result
@@ -64,10 +69,12 @@ class GraphCache(Generic[Result]):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            _FAILED_CAPTURES.append(graph)
             cause = first_line(error.__context__ or error)
             raise SpecframeError(
                 f"the step cannot be captured in a CUDA graph: {cause}. A mode declared capturable "
-                "must not wait for the device; `enforce_eager: true` runs without graphs"
+                "must not wait for the device. Restart the process; `enforce_eager: true` runs "
+                "without graphs"
             ) from error
         finally:
             if collecting:

@@ -12,9 +12,11 @@ class InterruptGuard:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """An application's own handler is left alone."""
+        """An application's own handler is left alone. An outer guard gets the signal afterwards."""
+        outer = signal.getsignal(signal.SIGINT)
+        is_guard = isinstance(getattr(outer, "__self__", None), InterruptGuard)
         is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        if not (is_main and (is_guard or outer is signal.default_int_handler)):
             yield
             return
         self._is_pending = False
@@ -22,9 +24,9 @@ class InterruptGuard:
         try:
             yield
         finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, outer)
         if self._is_pending:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
     @contextmanager
     def opened(self) -> Iterator[None]:

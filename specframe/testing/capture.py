@@ -46,6 +46,8 @@ def replay_equals_eager(rig: Rig, case: Case) -> str | None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device not in build.GRAPH_DEVICES or not rig.plugin.mode.capturable:
         raise NotApplicable("it needs a GPU, and a capturable mode")
+    if _is_known_to_wait(rig, case):  # a failed capture spoils every later one in the process
+        raise NotApplicable("its step cannot be captured")
     results = []
     for enforce_eager in (True, False):
         trial = rig.start(device=device, enforce_eager=enforce_eager)
@@ -55,6 +57,13 @@ def replay_equals_eager(rig: Rig, case: Case) -> str | None:
     return next(
         (f"eager gives {eager}, and graphs {replayed}" for eager, replayed in differing), None
     )
+
+
+def _is_known_to_wait(rig: Rig, case: Case) -> bool:
+    try:
+        return never_waits(rig, case) is not None
+    except NotApplicable:
+        return False
 
 
 def _watched(part: object, method: str, findings: list[str]) -> Callable[..., Any]:

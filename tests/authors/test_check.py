@@ -155,6 +155,16 @@ class Counts(Drafter):
         return Drafts(tens(batch) * (1 + self.calls // 3 % 3))
 
 
+class CountsInAList(Drafter):
+    def __init__(self, context):
+        super().__init__(context)
+        self.calls = []
+
+    def draft(self, batch):
+        self.calls.append(batch.k)
+        return Drafts(tens(batch) * (1 + len(self.calls) // 3 % 3))
+
+
 BROKEN = [
     ("in range", plugin(lambda: Scripted(lambda tokens, k: [VOCAB])), "outside the vocabulary"),
     ("in range", plugin(lambda: Scripted(lambda tokens, k: [1] * (k + 1))), "more than k"),
@@ -179,7 +189,7 @@ BROKEN = [
     ("host sync", doing(lambda _, slots: torch.where(slots > 0)), "shape that depends on values"),
     ("host sync", doing(lambda _, slots: torch.tensor([1, 2])), "copies a list"),
     ("host sync", plugin(Counts, capturable=True), "assigns self.calls"),
-    ("replay", plugin(Counts, capturable=True), "eager gives"),
+    ("replay", plugin(CountsInAList, capturable=True), "eager gives"),
 ]
 
 
@@ -198,6 +208,14 @@ def test_each_check_catches_its_broken_drafter(monkeypatch, name, broken, messag
     assert re.search(
         f"what broke: .*{message}.*\n *smallest case: .*\n *likely fix: ", str(verdict)
     )
+
+
+def test_a_drafter_that_would_spoil_a_capture_is_not_captured(monkeypatch):
+    only = {key: value for key, value in suite._CHECKS.items() if "replay" in key}
+    monkeypatch.setattr(suite, "_CHECKS", only)
+    with imitating_graphs():
+        results = list(suite.run_checks(doing(lambda _, slots: slots.tolist()), {}))
+    assert [(x.status, x.detail) for x in results] == [("skip", "its step cannot be captured")]
 
 
 def test_a_failure_is_shrunk_and_exits_with_1(run, monkeypatch):
