@@ -45,6 +45,7 @@ def launch(
         return
     device = args[0].device
     pdl = enable_pdl and supports_pdl(device)
+    options["enable_fp_fusion"] = True  # the default until Triton 3.9, which warns of its end
     if pdl:
         options["launch_pdl"] = True
     if device.type == "cuda" and device.index != torch.cuda.current_device():

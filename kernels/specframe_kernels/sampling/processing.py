@@ -98,7 +98,10 @@ def _process_twin(
     return logits
 
 
-@triton.jit(do_not_specialize=["rows", "first_row", "draft_stride", "mask_rows"])
+@triton.jit(
+    do_not_specialize=["rows", "first_row", "draft_stride", "mask_rows"],
+    do_not_specialize_on_alignment=["slots", "drafts"],
+)
 def _process_kernel(
     logits: Pointer,
     request_stride: Scalar,
