@@ -31,6 +31,17 @@ def _isolated(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_hidden_faults(request, monkeypatch):
+    """The engine contains a drafter's faults, so a test of the text would pass with it dead."""
+    from specframe.engine.faults import FaultLog
+
+    faults, report = [], FaultLog.report
+    monkeypatch.setattr(FaultLog, "report", lambda *x: (faults.append(x[1:]), report(*x)))
+    yield
+    assert not faults or request.node.get_closest_marker("faulty_drafter"), faults[0]
+
+
 @pytest.fixture(params=["twin", "triton"])
 def backend(request):
     from support.backends import TRITON, TWIN

@@ -194,6 +194,7 @@ BROKEN = [
 
 
 @pytest.mark.parametrize(("name", "broken", "message"), BROKEN, ids=[x[0] for x in BROKEN])
+@pytest.mark.faulty_drafter
 def test_each_check_catches_its_broken_drafter(monkeypatch, name, broken, message):
     only = {key: value for key, value in suite._CHECKS.items() if name in key}
     monkeypatch.setattr(suite, "_CHECKS", only)
@@ -218,6 +219,7 @@ def test_a_drafter_that_would_spoil_a_capture_is_not_captured(monkeypatch):
     assert [(x.status, x.detail) for x in results] == [("skip", "its step cannot be captured")]
 
 
+@pytest.mark.faulty_drafter
 def test_a_failure_is_shrunk_and_exits_with_1(run, monkeypatch):
     broken = plugin(lambda: Scripted(lambda tokens, k: [-5] * (len(tokens) == 3)))
     monkeypatch.setattr(cases, "_SECONDS_TO_SHRINK", 600)

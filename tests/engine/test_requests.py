@@ -204,11 +204,13 @@ def test_nan_logits_and_full_masks_fail_only_their_requests(tiny, plain):
         lambda tokens, k: 1 / 0,
     ],
 )
+@pytest.mark.faulty_drafter
 def test_a_faulty_token_drafter_is_named_once_and_changes_nothing(tiny, plain, caplog, answer):
     assert ids(tiny_llm(tiny, Scripted(answer)).generate(PROMPTS, LONG)) == ids(plain)
     assert caplog.text.count("Scripted.propose") == 1
 
 
+@pytest.mark.faulty_drafter
 def test_a_tensor_drafter_with_wild_ids_is_named_and_changes_nothing(tiny, plain, caplog):
     class Wild(Drafter):
         def draft(self, batch):
@@ -228,6 +230,7 @@ def test_a_tensor_drafter_with_wild_ids_is_named_and_changes_nothing(tiny, plain
         (lambda ones: 1 / 0, "ZeroDivisionError"),
     ],
 )
+@pytest.mark.faulty_drafter
 def test_a_faulty_tensor_drafter_is_named_and_changes_nothing(tiny, plain, caplog, answer, cause):
     class Faulty(Drafter):
         def draft(self, batch):
