@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from specframe.hookspecs import hookimpl
     from specframe.llm import LLM
     from specframe.models.checkpoint import Checkpoint
+    from specframe.models.layers import Norm
     from specframe.models.loader import LayerLoader
+    from specframe.models.model import CausalModel, ModelOutput
     from specframe.models.unrolled import UnrolledLayer
     from specframe.sampling.params import SamplingParams
 
@@ -44,13 +46,16 @@ _MODULES = {
     "hookspecs": ["hookimpl"],
     "llm": ["LLM"],
     "models.checkpoint": ["Checkpoint"],
+    "models.layers": ["Norm"],
     "models.loader": ["LayerLoader"],
+    "models.model": ["CausalModel", "ModelOutput"],
     "models.unrolled": ["UnrolledLayer"],
     "sampling.params": ["SamplingParams"],
 }
 
 __all__ = [
     "LLM",
+    "CausalModel",
     "Checkpoint",
     "DraftBatch",
     "DraftContext",
@@ -62,6 +67,8 @@ __all__ = [
     "KVShape",
     "LayerLoader",
     "ModelName",
+    "ModelOutput",
+    "Norm",
     "Output",
     "PagedRows",
     "Piece",

@@ -14,6 +14,7 @@ BUNDLED_MODES: dict[str, tuple[str, ...]] = {
     "eagle3": ("eagle",),
     "mtp": ("deepseek_mtp", "glm4_moe_mtp", "mimo_mtp"),
 }
+NO_MODE = "none"  # the method that turns off a weaker source's speculation
 
 
 def canonical_mode(name: str) -> str:

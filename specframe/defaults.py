@@ -10,13 +10,13 @@ from specframe.sampling.samplers import MatchSampler, RejectionSampler, Threshol
 
 
 @hookimpl(trylast=True)
-def get_spec_metadata(config: SpeculativeConfig) -> SpecMetadata:
-    return SpecMetadata(num_speculative_tokens=config.num_speculative_tokens)
+def get_spec_metadata() -> SpecMetadata:
+    return SpecMetadata()
 
 
 @hookimpl(trylast=True)
-def get_num_spec_layers() -> int:
-    return 0
+def get_num_spec_layers(metadata: SpecMetadata) -> int:
+    return len(metadata.kv_shapes)
 
 
 @hookimpl(trylast=True)

@@ -41,8 +41,10 @@ def get_spec_metadata(config: SpeculativeConfig, target: Target) -> SpecMetadata
 
 
 @hookspec(firstresult=True)
-def get_num_spec_layers(config: SpeculativeConfig, target: Target) -> int | None:
-    """How many KV layers the host pages for the drafter. Default: 0."""
+def get_num_spec_layers(
+    config: SpeculativeConfig, target: Target, metadata: SpecMetadata
+) -> int | None:
+    """How many KV layers the host pages for the drafter. Default: one for each KV shape."""
 
 
 @hookspec(firstresult=True)
@@ -61,7 +63,10 @@ def get_spec_drafter(
 
 @hookspec(firstresult=True)
 def get_spec_sampler(config: SpeculativeConfig, context: DraftContext) -> Sampler | None:
-    """The acceptance rule. Default: the one that `config.acceptance` names."""
+    """The acceptance rule. Default: the one that `config.acceptance` names.
+
+    A sampler of the plugin's own is refused if the user has set `acceptance` to another rule.
+    """
 
 
 @hookspec(firstresult=True)

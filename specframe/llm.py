@@ -54,32 +54,32 @@ class LLM:
     def generate(
         self,
         prompts: Sequence[Prompt] | Prompt,
-        params: Params = None,
+        sampling_params: Params = None,
         *,
         on_output: OnOutput = None,
     ) -> list[Output]:
         """Continue each prompt, a string (with no chat template) or a list of ids.
 
-        `params` is one object, or one for each prompt. `on_output(index, output)` is called as
-        each one ends. A KeyboardInterrupt carries `outputs`, with the unfinished ones aborted.
+        `sampling_params` is one object, or one for each prompt. `on_output(index, output)` is
+        called as each one ends. A KeyboardInterrupt carries `outputs`, the unfinished ones aborted.
         """
-        return self._run(_as_list(prompts, Integral), params, on_output, is_chat=False)
+        return self._run(_as_list(prompts, Integral), sampling_params, on_output, is_chat=False)
 
     def chat(
         self,
         messages: Sequence[Conversation] | Conversation,
-        params: Params = None,
+        sampling_params: Params = None,
         *,
         on_output: OnOutput = None,
     ) -> list[Output]:
         """Like `generate`, for one conversation or a list of them, under the chat template."""
-        return self._run(_as_list(messages, Mapping), params, on_output, is_chat=True)
+        return self._run(_as_list(messages, Mapping), sampling_params, on_output, is_chat=True)
 
     def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
     ) -> Generator[Piece, None, None]:
         """Yield one prompt's or conversation's output as it grows. Closing the stream aborts it."""
-        (params,) = _one_for_each(params, 1)
+        (params,) = _one_for_each(sampling_params, 1)
         request = self._intake.prepare(prompt, params, is_chat=_starts_with(prompt, Mapping))
         return self._engine.stream(request)
 
@@ -145,7 +145,9 @@ def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:
     if params is None or isinstance(params, SamplingParams):
         return [params or SamplingParams()] * count
     if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
-        raise SpecframeError(f"params must be a SamplingParams or a list of them, got {params!r}")
+        raise SpecframeError(
+            f"sampling_params must be one SamplingParams or a list, got {params!r}"
+        )
     if len(params) != count:
         raise SpecframeError(f"{len(params)} SamplingParams were given for {count} prompts")
     return params

@@ -1,5 +1,7 @@
 """The mode of `LLM(drafter=...)`: a plugin made on the spot around the user's object."""
 
+from dataclasses import replace
+
 from specframe.contract.context import DraftContext
 from specframe.contract.drafter import Drafter, TokenDrafter
 from specframe.contract.mode import SpecMode
@@ -20,7 +22,7 @@ class UserProvidedPlugin:
 
     @hookimpl
     def get_spec_mode(self) -> SpecMode:
-        return USER_PROVIDED
+        return replace(USER_PROVIDED, capturable=bool(getattr(self._drafter, "capturable", False)))
 
     @hookimpl
     def get_spec_drafter(self, context: DraftContext) -> Drafter | TokenDrafter:

@@ -89,6 +89,17 @@ def test_a_file_is_not_blamed_for_an_argument(tmp_path):
         configs(tmp_path, "page_size: 4\n", page_size=0)
 
 
+def test_another_method_keeps_the_hosts_keys_and_drops_the_modes(tmp_path):
+    text = "speculative_config: {method: eagle3, model: head, max_draft_len: 2}"
+    (other,) = configs(tmp_path, text, speculative_config={"method": "ngram"})
+    assert (other.method, other.num_speculative_tokens) == ("ngram", 2)
+    (same,) = configs(tmp_path, text, speculative_config='{"decoding_type": "Eagle"}')
+    assert (same.method, same.model) == ("eagle3", "head")
+    assert configs(tmp_path, text, speculative_config={"method": "none"}) == []
+    with pytest.raises(SpecframeError, match=r"line 1: .*adaptive has no use with the method"):
+        configs(tmp_path, "speculative_config: {method: none, adaptive: false}")
+
+
 def test_a_mapping_amends_a_cascade_and_a_method_replaces_it(tmp_path):
     text = "speculative_config: [{method: ngram}, {method: mtp}]"
     amended = configs(tmp_path, text, speculative_config={"max_draft_len": 2})

@@ -7,8 +7,17 @@ import textwrap
 import pytest
 
 import specframe
-from specframe import SamplingParams, SpecframeError, bundled, registry
-from support.models import ids, random_prompts, tiny_llm
+from specframe import (
+    Drafter,
+    Drafts,
+    RecurrentDrafter,
+    SamplingParams,
+    SpecframeError,
+    bundled,
+    registry,
+)
+from support.graphs import imitating_graphs
+from support.models import OTHER_FAMILIES, ids, random_prompts, save_tiny_model, tiny_llm
 
 HEADER = """
 import torch
@@ -75,8 +84,6 @@ def test_every_hook_takes_effect(tiny, install):
         def get_spec_metadata():
             return SpecMetadata(num_speculative_tokens=2, kv_shapes=(KVShape(1, 6), KVShape(3, 2)))
         @hookimpl
-        def get_num_spec_layers(): return 2
-        @hookimpl
         def get_spec_resource_manager(): return Manager()
         @hookimpl
         def get_spec_sampler(): return Rule()
@@ -134,15 +141,58 @@ def test_two_plugins_cannot_share_a_mode(install):
         registry.find_plugin("demo")
 
 
-def test_a_worker_that_skips_a_phase_is_refused(tiny, install):
-    install("""
+@pytest.mark.parametrize(
+    ("phases", "message"),
+    [(["draft"], "did not launch verify"), (["verify", "check"], "launched 'check'")],
+)
+def test_a_worker_that_skips_or_invents_a_phase_is_refused(tiny, install, phases, message):
+    install(f"""
         class Lazy(Worker):
-            def execute(self, step): step.launch(step.draft)
+            def execute(self, step): step.launch(*{phases})
         @hookimpl
         def get_spec_worker(): return Lazy()
     """)
-    with pytest.raises(SpecframeError, match="did not launch verify"):
+    with pytest.raises(SpecframeError, match=message):
         tiny_llm(tiny, speculative={"method": "demo"}).generate("a")
+
+
+def test_a_plugins_sampler_cannot_hide_the_users_rule(tiny, install):
+    install("""
+        class Own(Sampler):
+            def verify(self, logits, drafts, info): ...
+        @hookimpl
+        def get_spec_sampler(): return Own()
+    """)
+    with pytest.raises(SpecframeError, match="`acceptance: rejection` cannot apply"):
+        tiny_llm(tiny, speculative={"method": "demo", "acceptance": "rejection"})
+
+
+@pytest.mark.parametrize("claim", [None, True])
+def test_a_users_own_class_is_captured_if_it_says_so(tiny, claim):
+    calls = []
+
+    class Own(Drafter):
+        capturable = claim
+
+        def draft(self, batch):
+            calls.append(batch.k)
+            return Drafts(batch.last_tokens[:, None])
+
+    with imitating_graphs():
+        graphs = tiny_llm(tiny, Own)._engine.runner.graphs
+    assert calls
+    assert any("draft" in phases for _, phases in graphs._graphs) == bool(claim)
+
+
+def test_half_a_layer_of_another_family_is_refused(tmp_path):
+    class Halves(RecurrentDrafter):
+        advance = logits = None
+
+        def __init__(self, context):
+            context.layer_loader(context.target.checkpoint).attention("model.layers.0")
+
+    with pytest.raises(SpecframeError, match="gemma2 layer can be loaded whole only"):
+        tiny_llm(save_tiny_model(tmp_path, "gemma2", **OTHER_FAMILIES["gemma2"]), Halves)
 
 
 def test_a_missing_mode_gives_the_command_that_installs_it(tmp_path, monkeypatch):

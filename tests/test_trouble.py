@@ -73,7 +73,10 @@ def test_a_models_own_code_runs_only_on_request(run, tiny, tmp_path, monkeypatch
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache")
     )
     assert "pass --trust-remote-code" in last_line(run, "--model", model)
+    training = ("train", "mtp", "--model", model, "--out", tmp_path / "head", "--minutes", 0.001)
+    assert "pass --trust-remote-code" in run(*training)[2]
     assert not mark.exists()
+    assert run(*training, "--max-length", 64, "--trust-remote-code")[0] == 0
     trusted = tiny_llm(model, trust_remote_code=True).generate(PROMPTS, PARAMS)
     assert ids(trusted) == ids(tiny_llm(tiny).generate(PROMPTS, PARAMS))
     assert mark.exists()

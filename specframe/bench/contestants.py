@@ -6,15 +6,13 @@ from typing import Any, Protocol
 
 import torch
 
-from specframe.bench.workload import Ask, shortened
+from specframe.bench.workload import TOKENS_TO_SPLIT_TIME, Ask, shortened
 from specframe.contract.context import Target
 from specframe.engine.build import Runtime
 from specframe.engine.clock import Moment, PhaseClock
 from specframe.engine.request import Request
 from specframe.engine.tally import DraftCounts
 from specframe.errors import SpecframeError
-
-_TOKENS_TO_SPLIT_TIME = 48
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +77,7 @@ class EngineContestant:
         """From a short run of its own, since timing the phases slows a step."""
         runner = self.engine.runner
         clock = runner.clock = PhaseClock(runner.state.device)
-        self.answer(shortened(wave, _TOKENS_TO_SPLIT_TIME))
+        self.answer(shortened(wave, TOKENS_TO_SPLIT_TIME))
         runner.clock = None
         seconds = clock.seconds
         seconds["draft"] += seconds["update"]

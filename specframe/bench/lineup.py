@@ -8,7 +8,7 @@ from typing import NamedTuple
 from specframe.bench.contestants import Contestant, EngineContestant, TransformersContestant
 from specframe.bench.options import BenchOptions
 from specframe.bench.simulation import ForcedAcceptance
-from specframe.bench.workload import Ask, encode, load_questions, waves
+from specframe.bench.workload import LONGEST_EXTRA_RUN, Ask, encode, load_questions, waves
 from specframe.config.settings import LoadedSettings, Settings
 from specframe.contract.context import Target
 from specframe.engine.build import LoadedTarget, build_runtime
@@ -93,7 +93,7 @@ def _with_pages(settings: Settings, asks: list[Ask], options: BenchOptions) -> S
         raise SpecframeError("a benchmark repeats its prompts, so drop enable_prefix_caching")
     needed = max(
         sum(
-            (len(ask.tokens) + max(options.max_tokens, 64)) // settings.page_size + 2
+            (len(ask.tokens) + max(options.max_tokens, LONGEST_EXTRA_RUN)) // settings.page_size + 2
             for ask in wave
         )
         for concurrency in options.concurrency

@@ -14,6 +14,8 @@ from specframe.sampling.params import SamplingParams
 NUM_RANDOM_IDS = 16
 _FEWEST_WAVES = 3
 _WARM_UP_TOKENS = 32
+TOKENS_TO_SPLIT_TIME = 48  # in the run that times a step's phases
+LONGEST_EXTRA_RUN = max(_WARM_UP_TOKENS, TOKENS_TO_SPLIT_TIME)
 # Spec-Bench reports MT-Bench's eight categories as one task.
 _CONVERSATION = {
     *("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")

@@ -22,9 +22,9 @@ def check(
     from specframe.testing.suite import run_checks
 
     plugin, has_failed = find_plugin(method), False
-    for verdict in run_checks(plugin, _options(plugin.mode, config) if config else {}):
-        print(verdict, flush=True)
-        has_failed |= verdict.status == "FAIL"
+    for result in run_checks(plugin, _options(plugin.mode, config) if config else {}):
+        print(result, flush=True)
+        has_failed |= result.status == "FAIL"
     raise Exit(int(has_failed))
 
 

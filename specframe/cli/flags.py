@@ -7,7 +7,9 @@ from typer import Option
 
 Model = Annotated[str | None, Option(help="A hub name or a folder.")]
 Config = Annotated[Path | None, Option(help="A YAML, TOML or JSON config file.")]
-Method = Annotated[str | None, Option(help="The mode; see `specframe modes`.")]
+Method = Annotated[
+    str | None, Option(help="The mode; see `specframe modes`. `none` is plain decoding.")
+]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the Python code that a model ships with.")
 ]

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from specframe.bundled import BUNDLED_MODES, canonical_mode
+from specframe.bundled import BUNDLED_MODES, NO_MODE, canonical_mode
 from specframe.errors import SpecframeError
 
 _PROJECT = """\
@@ -75,7 +75,8 @@ def new(
             f"a name has lower-case letters, then also digits, _ and -; got {name!r}"
         )
     installed = importlib.metadata.entry_points(group="specframe").names
-    taken = {x.replace("-", "_") for x in (*BUNDLED_MODES, *installed, "user_provided", "kernels")}
+    reserved = (NO_MODE, "user_provided", "kernels")
+    taken = {x.replace("-", "_") for x in (*BUNDLED_MODES, *installed, *reserved)}
     if canonical_mode(name.replace("-", "_")) in taken:
         raise SpecframeError(f"the name {name!r} is taken")
     module = f"specframe_{name.replace('-', '_')}"

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from specframe.cli import flags
+
 
 def train(
     method: Annotated[str, Argument(help="The mode to make a head for, such as eagle3 or mtp.")],
@@ -21,6 +23,7 @@ def train(
     max_length: Annotated[int, Option(help="The most tokens in a prompt with its answer.")] = 2048,
     learning_rate: Annotated[float, Option(help="At its peak.")] = 2e-3,
     seed: Annotated[int, Option(help="For the prompts, the answers and the first weights.")] = 0,
+    trust_remote_code: flags.TrustRemoteCode = False,
 ) -> None:
     """Make a draft head for a model, distilled from the model's own answers."""
     given = dict(locals())

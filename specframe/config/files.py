@@ -52,21 +52,22 @@ def read_config_file(path: Path) -> dict[str, Any]:
     version = values.pop("version", CONFIG_VERSION)
     if str(version) != str(CONFIG_VERSION):
         raise SpecframeError(f"{path} has version {version}; this release reads {CONFIG_VERSION}")
-    speculative = values.get("speculative_config")
-    if isinstance(speculative, str) and speculative.lstrip().startswith("{"):  # as vLLM takes it
-        speculative = values["speculative_config"] = _embedded_json(speculative, values)
+    speculative = parse_embedded_json(values).get("speculative_config")
     for block in (values, *(speculative if isinstance(speculative, list) else [speculative])):
         if isinstance(block, dict):
             _anchor_paths(block, path.expanduser().parent)
     return values
 
 
-def _embedded_json(text: str, values: dict[str, Any]) -> Any:
-    place = place_of("speculative_config", values)
-    try:
-        return {Key(key, place): value for key, value in parse_json(text).items()}
-    except (ValueError, RecursionError) as error:
-        raise SpecframeError(f"{place}speculative_config is not valid JSON: {error}") from None
+def parse_embedded_json(values: dict[str, Any]) -> dict[str, Any]:
+    """Parse `speculative_config` in place if it is a JSON string, as vLLM takes it."""
+    text, place = values.get("speculative_config"), place_of("speculative_config", values)
+    if isinstance(text, str) and text.lstrip().startswith("{"):
+        try:
+            values["speculative_config"] = {Key(x, place): y for x, y in parse_json(text).items()}
+        except (ValueError, RecursionError) as error:
+            raise SpecframeError(f"{place}speculative_config is not valid JSON: {error}") from None
+    return values
 
 
 def _anchor_paths(block: dict[str, Any], folder: Path) -> None:

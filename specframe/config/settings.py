@@ -16,7 +16,8 @@ from pydantic_settings import (
     SettingsError,
 )
 
-from specframe.config.files import read_config_file
+from specframe.bundled import NO_MODE, canonical_mode
+from specframe.config.files import parse_embedded_json, read_config_file
 from specframe.config.keys import overlay, place_of
 from specframe.config.speculative import SpeculativeConfig
 from specframe.config.validation import resolve_aliases, validate
@@ -93,7 +94,11 @@ def load_settings(path: Path | None, arguments: Mapping[str, Any]) -> LoadedSett
     """An argument that is None counts as not given."""
     given = {key: value for key, value in arguments.items() if value is not None}
     unknown = {key: value for key, value in arguments.items() if key not in Settings.model_fields}
-    layers = [read_config_file(path) if path else {}, _environment(), given | unknown]
+    layers = [
+        read_config_file(path) if path else {},
+        _environment(),
+        parse_embedded_json(given | unknown),
+    ]
     if layers[0].get("trust_remote_code"):  # a file can come from anyone
         raise SpecframeError(f"{path} cannot set trust_remote_code; pass --trust-remote-code")
     merged = functools.reduce(overlay, layers)
@@ -107,7 +112,7 @@ def load_settings(path: Path | None, arguments: Mapping[str, Any]) -> LoadedSett
 
 
 def _stack_entries(blocks: list[tuple[object, str]]) -> list[SpeculativeEntry]:
-    """A list replaces all before it. A mapping amends the first entry, or with a method, a list."""
+    """A list replaces all before it. A mapping amends the first entry, unless it has a method."""
     entries: list[SpeculativeEntry] = []
     for block, place in blocks:
         if isinstance(block, list | tuple):
@@ -120,11 +125,31 @@ def _stack_entries(blocks: list[tuple[object, str]]) -> list[SpeculativeEntry]:
             continue
         new = _entry(block, _SPECULATIVE, place)
         keys = new.values(SpeculativeConfig)
-        if entries and (len(entries) == 1 or "method" not in keys):
+        if _mode_of(keys) == NO_MODE:
+            if other := next((key for key in keys if key != "method"), None):
+                cause = f"{_SPECULATIVE}.{other} has no use with the method {NO_MODE!r}"
+                raise SpecframeError(place_of(other, keys) + cause)
+            entries = []
+        elif entries and "method" not in keys:
             entries[0].layers.extend(new.layers)
+        elif len(entries) == 1:
+            entries = [_with_method(entries[0], new)]
         elif keys:
             entries = [new]
     return entries
+
+
+def _with_method(old: SpeculativeEntry, new: SpeculativeEntry) -> SpeculativeEntry:
+    """Another mode takes over the host's keys, but not the earlier mode's own."""
+    earlier = old.values(SpeculativeConfig)
+    if _mode_of(earlier) in (None, _mode_of(new.values(SpeculativeConfig))):
+        return SpeculativeEntry(old.layers + new.layers, old.prefix)
+    kept = {key: value for key, value in earlier.items() if key in SpeculativeConfig.model_fields}
+    return SpeculativeEntry([kept, *new.layers], new.prefix)
+
+
+def _mode_of(keys: Mapping[str, Any]) -> str | None:
+    return None if keys.get("method") is None else canonical_mode(str(keys["method"]))
 
 
 def _entry(block: object, name: str, place: str) -> SpeculativeEntry:

@@ -46,8 +46,8 @@ class DraftContext:
     resource_manager: ResourceManager
     tokens: torch.Tensor  # [num_slots, positions] int32, read-only: each prompt and output
     lengths: torch.Tensor  # [num_slots] int32, read-only: how many of `tokens` are real
-    # The drafter's paged KV, a tensor for each of `get_num_spec_layers`. The host fills this list
-    # once the drafter is built, when it knows how much memory is left.
+    # The drafter's paged KV, a tensor for each of its layers. The host fills this list once the
+    # drafter is built, when it knows how much memory is left.
     kv_layers: list[torch.Tensor]
 
     def load_model(self, checkpoint: Checkpoint) -> CausalModel:

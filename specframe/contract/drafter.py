@@ -33,8 +33,9 @@ class Drafter(ABC):
     batch may be padded with repeats of the last slot, whose results are dropped.
     """
 
-    # Set to False on an instance that cannot be captured although its mode can.
-    capturable = True
+    # None leaves it to the mode. Set False on an instance that cannot be captured although its
+    # mode can, and True on a class for `LLM(drafter=...)` that can.
+    capturable: bool | None = None
     # `run` need not see a prefix whose pages are cached. Its own KV at a position must then depend
     # on no token past the next. Left False, overriding `run` turns prefix caching off.
     may_skip_prefix = False

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from specframe.config.speculative import MAX_DRAFTS
+
 
 class KVShape(NamedTuple):
     """What one layer caches for one token: a key and a value, each [num_heads, head_dim]."""
@@ -13,9 +15,10 @@ class KVShape(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SpecMetadata:
-    num_speculative_tokens: int  # the most drafts in a step; at most the configured number
+    # The most that the mode can draft in a step. The host lowers it to the configured number.
+    num_speculative_tokens: int = MAX_DRAFTS
     # Target layers whose input, the unnormalised residual stream, reaches `StepOutcome.taps`.
     # The number of layers names the last layer's output.
     tapped_layers: tuple[int, ...] = ()
-    # One for each of `get_num_spec_layers`. Left empty, they are shaped like the target's.
+    # One for each KV layer. Left empty, any that `get_num_spec_layers` asks for are the target's.
     kv_shapes: tuple[KVShape, ...] = ()

@@ -31,7 +31,7 @@ class RecurrentDrafter(Drafter):
 
     may_skip_prefix = may_run_late = True
     # The target id of each column of `logits`, for a reduced vocabulary.
-    token_ids: torch.Tensor | None = None
+    target_ids: torch.Tensor | None = None
 
     def __init__(self, context: DraftContext, width: int) -> None:
         super().__init__(context)
@@ -58,8 +58,8 @@ class RecurrentDrafter(Drafter):
 
     def draft(self, batch: DraftBatch) -> Drafts:
         states = self.states.index_select(0, batch.slots)
-        drafts = batch.sample(self.logits(states), token_ids=self.token_ids)
+        drafts = batch.sample(self.logits(states), target_ids=self.target_ids)
         for offset in range(batch.k - 1):
             states = self.advance(drafts.tokens[:, -1], states, batch.rows(offset))
-            drafts = batch.sample(self.logits(states), drafts, token_ids=self.token_ids)
+            drafts = batch.sample(self.logits(states), drafts, target_ids=self.target_ids)
         return drafts

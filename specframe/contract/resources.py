@@ -20,7 +20,7 @@ class ResourceManager:
     """
 
     def on_admit(self, request: RequestInfo) -> None:
-        """The request has a slot, and all of its tokens are about to be prefilled."""
+        """The request has a slot. Its tokens are about to be prefilled, bar a cached prefix."""
 
     def on_preempt(self, request: RequestInfo) -> None:
         """Pages ran out: the request has lost its slot and its KV."""

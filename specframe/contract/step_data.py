@@ -49,17 +49,17 @@ class DraftBatch:
         logits: torch.Tensor,
         earlier: Drafts | None = None,
         *,
-        token_ids: torch.Tensor | None = None,
+        target_ids: torch.Tensor | None = None,
     ) -> Drafts:
         """`earlier` with one more draft for each request, drawn from `logits` [B, any width].
 
         It draws as the target will at that position: with the request's options, bar a grammar,
-        and with the same noise. `token_ids` [width] int64 gives the target id of each column of a
+        and with the same noise. `target_ids` [width] int64 gives the target id of each column of a
         reduced vocabulary; pass the same tensor every time, and never change it.
         """
         vocab = self._sampling.pools.vocab_size
-        if token_ids is not None:
-            logits = spread_logits(logits, token_ids, vocab)
+        if target_ids is not None:
+            logits = spread_logits(logits, target_ids, vocab)
         elif logits.shape[1] < vocab:
             logits = F.pad(logits, (0, vocab - logits.shape[1]), value=-math.inf)
         before = None if earlier is None else earlier.tokens

@@ -41,11 +41,11 @@ class TrainableHead(torch.nn.Module, ABC):
     unrolled_steps: int = 4
     loss_decay: float = 0.8  # the weight of each draft, relative to the one before
     teacher_temperature: float = 0.7  # below 1, a small head spends more on the likeliest token
-    token_ids: torch.Tensor | None  # set by `prepare`: the target id of each logit, if not all
+    target_ids: torch.Tensor | None  # set by `prepare`: the target id of each logit, if not all
 
     def prepare(self, teacher: Teacher) -> None:
         """Called once the data exists, on the training device. Resumed weights load later."""
-        self.teacher, self.token_ids = teacher, None
+        self.teacher, self.target_ids = teacher, None
 
     @abstractmethod
     def unroll(self, batch: TrainingBatch, steps: int) -> Iterator[torch.Tensor]:
@@ -68,9 +68,9 @@ class TrainableHead(torch.nn.Module, ABC):
         teaches = batch.ahead(batch.is_answer, 1)
         wanted = self.teacher.logits(batch.hidden[teaches])
         counts = torch.ones(len(wanted), device=wanted.device)
-        if self.token_ids is not None:
-            counts = torch.isin(wanted.argmax(-1), self.token_ids).float()
-            wanted = wanted[:, self.token_ids]
+        if self.target_ids is not None:
+            counts = torch.isin(wanted.argmax(-1), self.target_ids).float()
+            wanted = wanted[:, self.target_ids]
         dtype = wanted.dtype  # in bf16, the passes over the logits cost half
         wanted = (wanted / self.teacher_temperature).softmax(-1, dtype)
         texts, positions = teaches.nonzero().unbind(1)

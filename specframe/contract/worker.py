@@ -1,23 +1,19 @@
 """How a step is cut into launches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
+
+Phase = Literal["draft", "verify", "update"]
 
 
 class Step(Protocol):
-    """One step's three phases. Each must be launched once, in this order."""
+    """Three phases, each of which must be launched once, in this order.
 
-    def draft(self) -> None:
-        """`Drafter.draft`."""
+    "draft" calls `Drafter.draft`. "verify" runs the target and the sampler, and appends what is
+    emitted. "update" calls `Drafter.run`.
+    """
 
-    def verify(self) -> None:
-        """The target's pass, the sampler, and appending what is emitted."""
-
-    def update(self) -> None:
-        """`Drafter.run`."""
-
-    def launch(self, *phases: Callable[[], None]) -> None:
+    def launch(self, *phases: Phase) -> None:
         """Run phases as one CUDA graph where they can be captured, and eagerly elsewhere."""
 
 
@@ -31,13 +27,13 @@ class FusedWorker(Worker):
     """Drafter and target in one graph: the "one-model" flow."""
 
     def execute(self, step: Step) -> None:
-        step.launch(step.draft, step.verify, step.update)
+        step.launch("draft", "verify", "update")
 
 
 class SplitWorker(Worker):
     """The drafter on its own, around the target's graph: the "two-model" flow."""
 
     def execute(self, step: Step) -> None:
-        step.launch(step.draft)
-        step.launch(step.verify)
-        step.launch(step.update)
+        step.launch("draft")
+        step.launch("verify")
+        step.launch("update")

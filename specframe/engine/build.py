@@ -77,7 +77,7 @@ def _build(
     parts = build_parts(list(zip(cascade, metadata, strict=True)), target, loaded.model, state)
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
     backlog = None
-    if is_adaptive and parts.on_device.patient:
+    if is_adaptive and parts.on_device.late_readers:
         backlog = Backlog(state, target, len(parts.tapped_layers))
     pages = _allocate_pages(settings, target, parts, [layers for _, layers in needs], loaded)
 

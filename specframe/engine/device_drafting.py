@@ -18,8 +18,8 @@ class DeviceDrafters:
         self.members = [member for member in members if isinstance(member.drafter, Drafter)]
         self.capturable = all(member.capturable for member in self.members)
         self.readers = [member for member in self.members if member.reads_outcomes]
-        self.patient = [member for member in self.readers if member.may_run_late]
-        self.impatient = [member for member in self.readers if not member.may_run_late]
+        self.late_readers = [member for member in self.readers if member.may_run_late]
+        self.every_step_readers = [member for member in self.readers if not member.may_run_late]
         self.max_drafts = max((m.metadata.num_speculative_tokens for m in self.members), default=0)
         self._tapped_layers = tuple(tapped_layers)
 

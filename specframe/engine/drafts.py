@@ -8,7 +8,7 @@ import torch
 from specframe.contract.step_data import Drafts
 from specframe.engine.host_drafting import Proposal
 from specframe.engine.slots import SlotState
-from specframe_kernels.decoder.offers import NO_ORIGIN, offer_drafts
+from specframe_kernels.decoder.offers import NO_ORIGIN, offer_drafts, origin_of, split_origin
 
 
 class DraftBuffers:
@@ -35,7 +35,7 @@ class DraftBuffers:
         cells = [NO_ORIGIN.value] * requests + [-1] * (requests * k)
         for index, proposal in enumerate(proposals):
             if proposal is not None:
-                cells[index], first = 2 * proposal.rank, requests + index * k
+                cells[index], first = origin_of(proposal.rank), requests + index * k
                 cells[first : first + len(proposal.tokens)] = proposal.tokens
         self._cells[: len(cells)].copy_(self._state.upload(cells))
         return self.chosen(requests, k)
@@ -47,7 +47,9 @@ class DraftBuffers:
         )
         if chosen.probs is not None and drafts.probs is not None:
             own = chosen.probs[:, : drafts.probs.shape[1]]
-            torch.where((origins // 2 == rank)[:, None, None], drafts.probs, own, out=own)
+            torch.where(
+                (split_origin(origins)[0] == rank)[:, None, None], drafts.probs, own, out=own
+            )
 
     def stage_logits(self, logits: torch.Tensor) -> torch.Tensor:
         if self._logits is None:

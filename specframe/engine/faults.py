@@ -28,7 +28,7 @@ class FaultLog:
         if (where, kind) not in self.causes:
             self.causes[where, kind] = cause = detail or kind
             log.warning(
-                "a drafter failed; requests go on without those drafts",
+                "a drafter failed; requests go on, and their text is not affected",
                 mode=self._mode,
                 drafter=where,
                 cause=cause,

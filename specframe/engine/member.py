@@ -22,7 +22,11 @@ class Member:
     @property
     def capturable(self) -> bool:
         drafter = self.drafter
-        return self.mode.capturable and isinstance(drafter, Drafter) and drafter.capturable
+        return (
+            self.mode.capturable
+            and isinstance(drafter, Drafter)
+            and drafter.capturable is not False
+        )
 
     @property
     def reads_outcomes(self) -> bool:

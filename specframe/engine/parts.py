@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from specframe import defaults
 from specframe.contract.context import DraftContext, Target
 from specframe.contract.drafter import Drafter, TokenDrafter
 from specframe.contract.metadata import SpecMetadata
@@ -71,7 +72,7 @@ def build_parts(
             resource_manager=context.resource_manager,
             faults=FaultLog(name),
         )
-        samplers[name] = plugin.ask("get_spec_sampler", Sampler, **asked)
+        samplers[name] = _sampler(speculation, context)
         asked = {"config": config, "capturable": member.capturable}
         workers[name] = plugin.ask("get_spec_worker", Worker, **asked)
         members.append(member)
@@ -94,6 +95,17 @@ def build_parts(
         sampler=_the_only("samplers", samplers) or MatchSampler(),
         worker=_shared_worker(members, workers),
     )
+
+
+def _sampler(speculation: Speculation, context: DraftContext) -> Sampler:
+    config = speculation.config
+    sampler = speculation.plugin.ask("get_spec_sampler", Sampler, config=config, context=context)
+    if config.acceptance != "match" and sampler != defaults.get_spec_sampler(config):
+        raise SpecframeError(
+            f"{speculation.name} accepts drafts by its own {type(sampler).__name__}, "
+            f"so `acceptance: {config.acceptance}` cannot apply"
+        )
+    return sampler
 
 
 def _shared_worker(members: Sequence[Member], workers: dict[str, Worker]) -> Worker:

@@ -98,7 +98,7 @@ class Runner:
         shape = self._shape(plan, proposals)._replace(fills_backlog=fills_backlog, prefill=size)
         step = self._step(shape, plan, proposals)
         if Features.CONSTRAINED in shape.features:
-            step.launch(step.draft)
+            step.launch("draft")
             self._upload_masks(plan, step, shape.k)
         self.parts.worker.execute(step)
 
@@ -156,7 +156,7 @@ class Runner:
         slots = self._catching_up.set(running, requests)
 
         def read_backlog() -> Carried:
-            drafters.run(drafters.patient, backlog.take(slots, width))
+            drafters.run(drafters.late_readers, backlog.take(slots, width))
             return Carried()
 
         if graphs is not None and drafters.capturable:

@@ -1,6 +1,6 @@
 """Resolving `speculative_config` to plugins and their checked configs, before any weights load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specframe.bundled import canonical_mode
@@ -32,14 +32,15 @@ class Speculation:
     def needs(self, target: Target) -> tuple[SpecMetadata, int]:
         """The mode's metadata, and how many KV layers it wants."""
         plugin, config, checkpoint = self.plugin, self.config, target.checkpoint
-        metadata = plugin.ask("get_spec_metadata", SpecMetadata, config=config, target=target)
-        num_layers = plugin.ask("get_num_spec_layers", int, config=config, target=target)
+        asked = {"config": config, "target": target}
+        metadata = plugin.ask("get_spec_metadata", SpecMetadata, **asked)
+        num_drafts = min(metadata.num_speculative_tokens, config.num_speculative_tokens)
+        metadata = replace(metadata, num_speculative_tokens=num_drafts)
+        num_layers = plugin.ask("get_num_spec_layers", int, **asked, metadata=metadata)
         num_shapes = len(metadata.kv_shapes)
         problems = {
             f"{num_shapes} KV shapes for {num_layers} layers": num_shapes not in (0, num_layers),
-            f"{metadata.num_speculative_tokens} drafts": (
-                not 1 <= metadata.num_speculative_tokens <= config.num_speculative_tokens
-            ),
+            f"{num_drafts} drafts": num_drafts < 1,
             f"taps {metadata.tapped_layers} on a target of {checkpoint.num_layers} layers": any(
                 not 0 <= layer <= checkpoint.num_layers for layer in metadata.tapped_layers
             ),
@@ -65,15 +66,15 @@ def resolve_cascade(settings: LoadedSettings, drafter: UserDrafter) -> list[Spec
         earlier = sum(each.plugin.mode.name == mode.name for each in cascade)
         name = f"{mode.name}.{earlier + 1}" if earlier else mode.name
         cascade.append(Speculation(name, plugin, config))
-    if drafter is not None and all(each.plugin.mode is not USER_PROVIDED for each in cascade):
+    if drafter is not None and all(each.name != USER_PROVIDED.name for each in cascade):
         raise SpecframeError(
             f"give either drafter=... or the method {cascade[0].name!r}, not both; "
             f"in a cascade, give the drafter an entry with the method {USER_PROVIDED.name!r}"
         )
-    if lossy := next((each.config for each in cascade if each.config.is_lossy), None):
+    if lossy := next((each for each in cascade if each.config.is_lossy), None):
         log.warning(
-            "this acceptance rule is lossy: output no longer follows the target's distribution",
-            acceptance=lossy.acceptance,
+            "acceptance is lossy: output no longer follows the target's distribution",
+            mode=lossy.name,
         )
     return cascade
 

@@ -1,13 +1,14 @@
 """One step on the device: draft, verify, update. It reads slot indices, and never waits."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
 from specframe.contract.step_data import DraftBatch, Drafts, StepOutcome
+from specframe.contract.worker import Phase
 from specframe.engine.backlog import Backlog
 from specframe.engine.clock import PhaseClock
 from specframe.engine.drafts import DraftBuffers
@@ -25,6 +26,8 @@ from specframe_kernels.decoder.sequences import (
     commit_tokens,
     gather_candidates,
 )
+
+_PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
 class StepShape(NamedTuple):
@@ -79,26 +82,25 @@ class DeviceStep:
         self._shape, self._prefill = shape, prefill
         self._decoding = SamplingBatchInfo(self._state.pools, slots, shape.features)
         self._drafters = self._parts.on_device
-        self.phases = (
-            ["draft"] * shape.drafts_on_device
-            + ["verify"]
-            + ["update"] * bool(self._drafters.readers)
-        )
+        has_work = (shape.drafts_on_device, True, bool(self._drafters.readers))
+        self.phases: list[Phase] = list(itertools.compress(_PHASES, has_work))
         self._pending = list(self.phases)
         self.carried = Carried(drafts=drafts)
 
-    def launch(self, *phases: Callable[[], None]) -> None:
-        names = tuple(phase.__name__ for phase in phases if phase.__name__ in self._pending)
+    def launch(self, *phases: Phase) -> None:
+        if unknown := [phase for phase in phases if phase not in _PHASES]:
+            raise SpecframeError(f"the worker launched {unknown[0]!r}; the phases are {_PHASES}")
+        names = tuple(phase for phase in phases if phase in self._pending)
         if list(names) != self._pending[: len(names)]:
             raise SpecframeError(f"the worker launched {names} when {self._pending[0]} was due")
         if len(names) > 1 and not self._drafters.capturable:
             for name in names:  # so that the target, at least, gets its graph
-                self.launch(getattr(self, name))
+                self.launch(name)
             return
 
         def run_phases() -> Carried:
             for name in names:
-                getattr(self, name)()
+                getattr(self, f"_{name}")()
             if self._graphs is not None and (outcome := self.carried.outcome):
                 # Or every graph would keep logits of its own for the launch after it.
                 staged = replace(outcome, logits=self._buffers.stage_logits(outcome.logits))
@@ -116,7 +118,7 @@ class DeviceStep:
             raise SpecframeError(f"the worker did not launch {self._pending[0]}")
         return self.carried.reports
 
-    def draft(self) -> None:
+    def _draft(self) -> None:
         features = self._shape.features
         batch = DraftBatch(
             slots=self._decoding.slots,
@@ -133,7 +135,7 @@ class DeviceStep:
                 self._drafters.draft(batch, self._buffers, after_host=after_host)
             )
 
-    def verify(self) -> None:
+    def _verify(self) -> None:
         parts, prefill, decoding = self._parts, self._prefill, self._decoding
         requests, width = len(decoding), self._shape.k + 1
         proposed = self.carried.drafts or self._buffers.none(requests)
@@ -172,13 +174,13 @@ class DeviceStep:
             )
         self.carried = Carried(outcome=outcome, reports=tuple(reports))
 
-    def update(self) -> None:
+    def _update(self) -> None:
         outcome, drafters = self.carried.outcome, self._drafters
         assert outcome is not None
         with self._timing("update"):
             if self._backlog is not None and self._shape.fills_backlog:
                 self._backlog.store(outcome)
-                drafters.run(drafters.impatient, outcome)
+                drafters.run(drafters.every_step_readers, outcome)
             else:
                 drafters.run(drafters.readers, outcome)
         self.carried = Carried(reports=self.carried.reports)

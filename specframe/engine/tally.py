@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from specframe.engine.faults import OUTSIDE_VOCABULARY
 from specframe.engine.member import Member
 from specframe.logs import log
+from specframe_kernels.decoder.offers import split_origin
 
 _STEPS_TO_JUDGE = 64
 _NEAR_ZERO = 0.05
@@ -30,8 +31,8 @@ class Tally:
         self._watched = [member for member in members if member.mode.low_acceptance_causes]
 
     def record(self, origin: int, num_drafted: int, num_accepted: int) -> None:
-        rank = origin >> 1
-        if origin & 1:
+        rank, is_junk = split_origin(origin)
+        if is_junk:
             member = self._members[rank]
             member.faults.report(member.drafter, "draft", OUTSIDE_VOCABULARY)
         if num_drafted:

@@ -54,10 +54,9 @@ class Decoder(CausalModel):
         stream: Stream = (self.embed(tokens), None)
         tapped = {}
         for index, (layer, cache) in enumerate(zip(self._layers, kv_layers, strict=True)):
-            normed, residual = layer.norm.of_sum(*stream)
+            stream, layer_input = layer.with_input(stream, rows, cache)
             if index in tapped_layers:
-                tapped[index] = residual
-            stream = layer.feed_forward(layer.attention(normed, rows, cache), residual)
+                tapped[index] = layer_input
         hidden, tapped[len(self._layers)] = self._norm.of_sum(*stream)
         return ModelOutput(hidden, join_taps(tapped, tapped_layers))
 

@@ -16,6 +16,8 @@ Stream = tuple[torch.Tensor, torch.Tensor | None]
 
 @dataclass(frozen=True)
 class Norm:
+    """An RMS norm over [T, H]."""
+
     weight: torch.Tensor
     eps: float
 
@@ -63,5 +65,11 @@ class DecoderLayer:
     feed_forward: FeedForward
 
     def __call__(self, stream: Stream, rows: PagedRows, cache: torch.Tensor) -> Stream:
+        return self.with_input(stream, rows, cache)[0]
+
+    def with_input(
+        self, stream: Stream, rows: PagedRows, cache: torch.Tensor
+    ) -> tuple[Stream, torch.Tensor]:
+        """The next stream, and this one added up: what a head taps."""
         normed, residual = self.norm.of_sum(*stream)
-        return self.feed_forward(self.attention(normed, rows, cache), residual)
+        return self.feed_forward(self.attention(normed, rows, cache), residual), residual

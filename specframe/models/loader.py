@@ -21,6 +21,8 @@ class LayerLoader:
     """`config` is a transformers config that gives the layers' sizes and RoPE settings.
 
     A name is a tensor's without `.weight`. A missing or misshapen tensor raises, by name.
+    A stream is the pair (update, residual or None), each [T, H], which `Norm.of_sum` adds up.
+    Of what the methods return, only the calls are public.
     """
 
     def __init__(
@@ -49,8 +51,11 @@ class LayerLoader:
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         return self._stacked({name: outputs}, inputs, has_bias=False)
 
-    def attention(self, prefix: str, index: int = 0, inputs: int | None = None) -> Attention:
-        """`prefix`.self_attn of layer `index`, which reads rows of width `inputs`."""
+    def attention(self, prefix: str, index: int = -1, inputs: int | None = None) -> Attention:
+        """`prefix`.self_attn, with the window of layer `index`.
+
+        Call it with (normed [T, inputs], rows, a KV layer) for [T, H].
+        """
         shape, prefix = self._shape, f"{prefix}.self_attn"
         kv_heads, head_dim = shape.kv_shape
         q, kv = shape.num_heads * head_dim, kv_heads * head_dim
@@ -68,7 +73,7 @@ class LayerLoader:
         )
 
     def feed_forward(self, prefix: str) -> FeedForward:
-        """`prefix`.post_attention_layernorm and `prefix`.mlp."""
+        """`prefix`.post_attention_layernorm and `prefix`.mlp, from one stream to the next."""
         width, inner, has_bias = self._shape.hidden_size, self._shape.mlp_size, self._shape.mlp_bias
         gate_up = {f"{prefix}.mlp.gate_proj": inner, f"{prefix}.mlp.up_proj": inner}
         return FeedForward(
@@ -78,7 +83,10 @@ class LayerLoader:
         )
 
     def layer(self, prefix: str, index: int = -1) -> Layer:
-        """A whole decoder layer, of any family that a target can be of, like its layer `index`."""
+        """A whole decoder layer, of any family that a target can be of, like its layer `index`.
+
+        Call it with (stream, rows, a KV layer) for the next stream.
+        """
         if not is_native(self._config):
             from specframe.models.transformers_layer import load_layer
 
@@ -97,6 +105,11 @@ class LayerLoader:
 
     @functools.cached_property
     def _shape(self) -> Architecture:
+        if not is_native(self._config):
+            raise SpecframeError(
+                f"a {self._config.model_type} layer can be loaded whole only; for its halves, give "
+                "layer_loader a Llama config, such as UnrolledLayer.config_like(config)"
+            )
         return Architecture.of(self._name, self._config)
 
     @functools.cached_property

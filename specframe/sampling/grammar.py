@@ -42,9 +42,8 @@ class Grammar:
         ahead = self._matcher
         _fill_mask(ahead, masks[0])
         for row, draft in enumerate(drafts):
-            is_legal = (
-                0 <= draft < 32 * masks.shape[1] and masks[row, draft // 32] >> draft % 32 & 1
-            )
+            word, bit = divmod(draft, 32)
+            is_legal = 0 <= word < masks.shape[1] and (masks[row, word] >> bit) & 1
             if not is_legal or draft in self._eos_ids:
                 break
             # Not `rollback`: it keeps the last mask cached, which then serves the wrong branch.

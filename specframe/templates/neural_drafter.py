@@ -103,15 +103,9 @@ def get_spec_mode() -> SpecMode:
 def get_spec_metadata(config: MyConfig, target: Target) -> SpecMetadata:
     sizes = UnrolledLayer.config_like(target.checkpoint.config)
     return SpecMetadata(
-        num_speculative_tokens=config.num_speculative_tokens,
         tapped_layers=tapped_layers(target.checkpoint),
         kv_shapes=(KVShape(sizes.num_key_value_heads, sizes.head_dim),),
     )
-
-
-@hookimpl
-def get_num_spec_layers() -> int:
-    return 1
 
 
 @hookimpl

@@ -10,6 +10,6 @@ __all__ = ["check"]
 
 def check(method: str, **options: Any) -> None:
     """Raise an AssertionError with every failure of an installed mode, under these config keys."""
-    verdicts = run_checks(find_plugin(method), options)
-    if failures := [str(verdict) for verdict in verdicts if verdict.status == "FAIL"]:
+    results = run_checks(find_plugin(method), options)
+    if failures := [str(result) for result in results if result.status == "FAIL"]:
         raise AssertionError("\n".join(failures))

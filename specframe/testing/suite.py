@@ -72,7 +72,7 @@ _CHECKS: dict[str, tuple[Test, str]] = {
 }
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     status: Literal["ok", "skip", "FAIL"]
     name: str
     detail: str = ""
@@ -83,34 +83,38 @@ class Verdict(NamedTuple):
         return f"{self.status:<6}{self.name}{self.detail and f' ({self.detail})'}"
 
 
-def run_checks(plugin: Plugin, options: Mapping[str, Any]) -> Iterator[Verdict]:
+def run_checks(plugin: Plugin, options: Mapping[str, Any]) -> Iterator[CheckResult]:
     """After junk drafts the other checks would only repeat that failure, so they are left out."""
     logger = logging.getLogger("specframe")
     level = logger.level
-    logger.setLevel(logging.ERROR)  # dozens of engines start, and the verdicts tell their faults
+    logger.setLevel(logging.ERROR)  # dozens of engines start, and the results tell their faults
     try:
         with tempfile.TemporaryDirectory() as folder:
             rig = Rig(plugin, options, Path(folder))
             for index, (name, (test, fix)) in enumerate(_CHECKS.items()):
-                yield (verdict := _judge(rig, name, test, fix))
-                if index == 0 and verdict.status == "FAIL":
+                yield (result := _judge(rig, name, test, fix))
+                if index == 0 and result.status == "FAIL":
                     return
             if not any(each.drafts for each in rig.solo_rounds(Case.typical()).values()):
-                yield Verdict("skip", "all that needs drafts", "on the tiny model it proposed none")
+                yield CheckResult(
+                    "skip", "all that needs drafts", "on the tiny model it proposed none"
+                )
     finally:
         logger.setLevel(level)
 
 
-def _judge(rig: Rig, name: str, test: Test, fix: str) -> Verdict:
+def _judge(rig: Rig, name: str, test: Test, fix: str) -> CheckResult:
     case = Case.typical()
     try:
         problem = _attempt(rig, test, case)
     except NotApplicable as reason:
-        return Verdict("skip", name, str(reason))
+        return CheckResult("skip", name, str(reason))
     if problem is None:
-        return Verdict("ok", name)
+        return CheckResult("ok", name)
     case, problem = shrink(case, problem, functools.partial(_attempt_quietly, rig, test))
-    return Verdict("FAIL", name, f"what broke: {problem}\nsmallest case: {case}\nlikely fix: {fix}")
+    return CheckResult(
+        "FAIL", name, f"what broke: {problem}\nsmallest case: {case}\nlikely fix: {fix}"
+    )
 
 
 def _attempt(rig: Rig, test: Test, case: Case) -> str | None:

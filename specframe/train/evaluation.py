@@ -22,7 +22,7 @@ def tokens_per_step(head: TrainableHead, batches: Iterable[TrainingBatch]) -> fl
         hits = []
         for step, states in enumerate(head.unroll(batch, DRAFTS)):
             choices = head.logits(states[drafting]).argmax(-1)
-            drafts = choices if head.token_ids is None else head.token_ids[choices]
+            drafts = choices if head.target_ids is None else head.target_ids[choices]
             hits.append(drafts == batch.ahead(batch.tokens, step + 2)[drafting])
         runs = torch.stack(hits).cumprod(0).sum(0)
         for accepted in runs.split(drafting.sum(1).tolist()):

@@ -17,3 +17,4 @@ class TrainingOptions(BaseModel):
     max_length: int = Field(default=2048, ge=16)
     learning_rate: float = Field(default=2e-3, gt=0, allow_inf_nan=False)
     seed: int = Field(default=0, ge=0, lt=2**31)
+    trust_remote_code: bool = False

@@ -37,7 +37,8 @@ def train_head(options: TrainingOptions) -> float:
     digest = prompts and hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     identity |= {"method": plugin.mode.name, "prompts_sha256": digest}
     folder = RunFolder(options.out.expanduser(), identity)
-    target = resolve_target(load_settings(None, {"model": options.model}).engine)
+    arguments = {"model": options.model, "trust_remote_code": options.trust_remote_code or None}
+    target = resolve_target(load_settings(None, arguments).engine)
     target = replace(target, max_model_len=min(options.max_length, target.max_model_len))
     torch.manual_seed(options.seed)
     head = plugin.ask(
@@ -68,7 +69,11 @@ def _make_texts(
     if texts and seconds_spent >= budget:
         return
     generator = random.Random(f"{options.seed} {len(texts)}")
-    llm = LLM(options.model, max_model_len=target.max_model_len)
+    llm = LLM(
+        options.model,
+        max_model_len=target.max_model_len,
+        trust_remote_code=target.checkpoint.trust_remote_code,
+    )
     started = time.monotonic()
     for new in generate_texts(llm, target, prompts, texts, budget - seconds_spent, generator):
         now = time.monotonic()

@@ -1,18 +1,24 @@
-"""What programs may rely on. A line of public_surface.txt may be added, but never changed."""
+"""What programs may rely on: public_surface.txt may gain lines and optional arguments only."""
 
 import ast
 import dataclasses
 import importlib
 import inspect
 import re
+import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pydantic
 import typer
 
-from specframe import hookspecs
+from specframe import SpeculativeConfig, hookspecs
+from specframe.bundled import BUNDLED_MODES
 from specframe.cli import app
 from specframe.config.settings import Settings
+from specframe.registry import find_plugin
+from specframe.serve.app import create_app
+from specframe.serve.options import ServeOptions
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = {
@@ -20,7 +26,20 @@ PUBLIC = {
 }
 
 # Members of public classes that the host alone may use.
-HOST_ONLY = r"PagedRows\.(?!slots|positions|shifted)|open_weights|(LayerLoader|Step)\.__init__"
+HOST_ONLY = "|".join(
+    [
+        r"PagedRows\.(?!slots|positions|shifted)",
+        r"(LayerLoader|Step|Norm|ModelOutput|DraftBatch|DraftContext|StepOutcome)\.__init__",
+        r"(Target|Teacher|TrainingBatch|RequestInfo)\.__init__",
+        r"Checkpoint\.(open_weights|require_tokenizer)",
+        r"Norm\.(weight|eps)",
+        r"SamplingParams\.stop_strings",
+        r"SamplingBatchInfo\.(real|integer|positions|check_logits)",
+        r"SamplingPools\.(reals|integers|bias|output_counts|token_flags)",
+        r"UnrolledLayer\.(self_attn|mlp|post_attention_layernorm)",
+    ]
+)
+OPERATORS = ("__init__", "__call__", "__getitem__", "__len__")
 
 
 def signature(function):
@@ -29,17 +48,35 @@ def signature(function):
     return str(inspect.Signature(bare))
 
 
+def keys(model):
+    for name, field in model.model_fields.items():
+        aliases = getattr(field.validation_alias, "choices", [name])
+        yield from (x if field.is_required() else f"{x}={field.default!r}" for x in aliases)
+
+
+def attributes(cls):
+    """Those that are annotated on the class, or assigned to `self`."""
+    yield from inspect.get_annotations(cls)
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls)))):
+        is_stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if is_stored and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
 def describe(name, value):
     if not inspect.isclass(value):
         yield name + (signature(value) if inspect.isfunction(value) else "")
         return
     yield name
     if issubclass(value, pydantic.BaseModel):
-        yield from (f"{name}.{field}" for field in value.model_fields)
+        yield from (f"{name}.{key}" for key in keys(value))
+        yield from (f"{name}.{x}" for x, y in vars(value).items() if isinstance(y, property))
         return
-    fields = [x.name for x in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    for member in dict.fromkeys([*fields, *vars(value)]):
-        if member[0] != "_" or (member == "__init__" and not fields):
+    is_record = dataclasses.is_dataclass(value) or issubclass(value, tuple)
+    if is_record:
+        yield f"{name}.__init__{signature(value)}"
+    for member in dict.fromkeys([*attributes(value), *vars(value)]):
+        if member[0] != "_" or member in OPERATORS[is_record:]:
             found = getattr(value, member, None)
             is_code = inspect.isfunction(found) or inspect.ismethod(found)
             yield f"{name}.{member}" + (signature(found) if is_code else "")
@@ -51,9 +88,15 @@ def surface():
             yield from describe(f"{package}.{name}", getattr(module, name))
     for name in (name for name in vars(hookspecs) if name.startswith("get_")):
         yield from describe(f"hook {name}", getattr(hookspecs, name))
-    yield from (f"setting {name}" for name in Settings.model_fields)
+    yield from (f"setting {key}" for key in keys(Settings))
+    host_keys = set(keys(SpeculativeConfig))
+    for mode, aliases in BUNDLED_MODES.items():
+        yield from (f"mode {mode} alias {alias}" for alias in aliases)
+        own_keys = set(keys(find_plugin(mode).mode.config_class)) - host_keys
+        yield from (f"mode {mode} key {key}" for key in own_keys)
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name} {parameter.opts[0]}" for parameter in command.params)
+    yield from (f"route {x.path}" for x in create_app(mock.Mock(), ServeOptions()).routes)
 
 
 def test_the_public_names_and_signatures_are_pinned():

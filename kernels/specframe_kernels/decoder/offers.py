@@ -1,5 +1,7 @@
 """Choosing each request's drafts among drafters: the first that offers any wins."""
 
+from typing import TypeVar
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -10,6 +12,17 @@ from specframe_kernels.sampling.chain import count_leading, load_drafts
 
 # An origin is twice the drafter's rank, plus 1 if its drafts held an id outside the vocabulary.
 NO_ORIGIN = tl.constexpr(1 << 20)
+
+Rank = TypeVar("Rank", int, torch.Tensor)
+
+
+def origin_of(rank: int) -> int:
+    return 2 * rank
+
+
+def split_origin(origin: Rank) -> tuple[Rank, Rank]:
+    """(the drafter's rank, whether its drafts held an id outside the vocabulary)."""
+    return origin // 2, origin % 2
 
 
 def offer_drafts(
@@ -42,7 +55,7 @@ def offer_drafts(
         proposed[torch.arange(k + 1, device=tokens.device) >= counts[:, None]] = -1
     usable = ((proposed >= 0) & (proposed < vocab)).cumprod(1).bool()
     is_junk = proposed.gather(1, usable.sum(1, keepdim=True))[:, 0] != -1
-    origin = torch.where(proposed[:, 0] != -1, 2 * rank + is_junk, NO_ORIGIN.value)
+    origin = torch.where(proposed[:, 0] != -1, origin_of(rank) + is_junk, NO_ORIGIN.value)
     wins = (origin < origins) | is_first
     chosen.copy_(torch.where(wins[:, None], proposed.masked_fill(~usable, -1)[:, :k], chosen))
     origins.copy_(torch.where(wins, origin, origins))

@@ -13,24 +13,24 @@ _IDS_PER_PROGRAM = 1024
 _COLUMNS_BY_TABLE: dict[int, torch.Tensor] = {}
 
 
-def spread_logits(logits: torch.Tensor, token_ids: torch.Tensor, vocab: int) -> torch.Tensor:
-    """[B, vocab], with -inf for the ids that are not among `token_ids`, which must never change."""
+def spread_logits(logits: torch.Tensor, target_ids: torch.Tensor, vocab: int) -> torch.Tensor:
+    """[B, vocab], with -inf for ids that are not among `target_ids`, which must never change."""
     if not uses_triton(logits):
-        return logits.new_full((len(logits), vocab), -math.inf).index_copy_(1, token_ids, logits)
+        return logits.new_full((len(logits), vocab), -math.inf).index_copy_(1, target_ids, logits)
     out = logits.new_empty(len(logits), vocab)
     grid = (len(logits), triton.cdiv(vocab, _IDS_PER_PROGRAM))
-    sources = (logits.contiguous(), len(token_ids), _columns(token_ids, vocab))
+    sources = (logits.contiguous(), len(target_ids), _columns(target_ids, vocab))
     launch(_spread_kernel, grid, *sources, out, vocab, IDS=_IDS_PER_PROGRAM)
     return out
 
 
-def _columns(token_ids: torch.Tensor, vocab: int) -> torch.Tensor:
-    """Each target id's column, or -1. It is kept for as long as `token_ids` lives."""
-    key = id(token_ids)
+def _columns(target_ids: torch.Tensor, vocab: int) -> torch.Tensor:
+    """Each target id's column, or -1. It is kept for as long as `target_ids` lives."""
+    key = id(target_ids)
     if key not in _COLUMNS_BY_TABLE:
-        columns = torch.arange(len(token_ids), dtype=torch.int32, device=token_ids.device)
-        _COLUMNS_BY_TABLE[key] = columns.new_full((vocab,), -1).index_copy_(0, token_ids, columns)
-        weakref.finalize(token_ids, _COLUMNS_BY_TABLE.pop, key)
+        columns = torch.arange(len(target_ids), dtype=torch.int32, device=target_ids.device)
+        _COLUMNS_BY_TABLE[key] = columns.new_full((vocab,), -1).index_copy_(0, target_ids, columns)
+        weakref.finalize(target_ids, _COLUMNS_BY_TABLE.pop, key)
     return _COLUMNS_BY_TABLE[key]
 
 

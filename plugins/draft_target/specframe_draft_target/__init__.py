@@ -35,15 +35,7 @@ def get_spec_mode() -> SpecMode:
 def get_spec_metadata(config: DraftTargetConfig, target: Target) -> SpecMetadata:
     draft = target.open_model(config.model)
     _check_same_tokenizer(draft, target.checkpoint)
-    return SpecMetadata(
-        num_speculative_tokens=config.num_speculative_tokens,
-        kv_shapes=(draft.kv_shape,) * draft.num_layers,
-    )
-
-
-@hookimpl
-def get_num_spec_layers(config: DraftTargetConfig, target: Target) -> int:
-    return target.open_model(config.model).num_layers
+    return SpecMetadata(kv_shapes=(draft.kv_shape,) * draft.num_layers)
 
 
 @hookimpl

@@ -37,15 +37,9 @@ def get_spec_metadata(config: Eagle3Config, target: Target) -> SpecMetadata:
     for assumption in layout.assumptions:
         logging.getLogger("specframe").warning("%s: %s", config.model, assumption)
     return SpecMetadata(
-        num_speculative_tokens=config.num_speculative_tokens,
         tapped_layers=layout.tapped_layers,
         kv_shapes=(layout.kv_shape,) * len(layout.prefixes),
     )
-
-
-@hookimpl
-def get_num_spec_layers(config: Eagle3Config, target: Target) -> int:
-    return len(read_layout(config, target).prefixes)
 
 
 @hookimpl

@@ -37,7 +37,7 @@ class Eagle3Drafter(RecurrentDrafter):
         first, *later = layout.prefixes
         self._embedding_norm = load.norm(f"{first}.input_layernorm")
         self._hidden_norm = load.norm(f"{first}.hidden_norm")
-        self._attention = load.attention(first, inputs=2 * width)
+        self._attention = load.attention(first, 0, inputs=2 * width)
         self._feed_forward = load.feed_forward(first)
         self._later_layers = [load.layer(prefix, index) for index, prefix in enumerate(later, 1)]
         self._norm = load.norm("norm")
@@ -51,7 +51,7 @@ class Eagle3Drafter(RecurrentDrafter):
         if is_reduced or load.has("lm_head.weight"):
             self._head = load.linear("lm_head", layout.draft_vocab_size, width)
         if is_reduced or load.has("d2t"):
-            self.token_ids = _target_ids(load, layout, target.vocab_size)
+            self.target_ids = _read_target_ids(load, layout, target.vocab_size)
         load.refuse_unread("", unused=("t2d", "verifier_norm.weight", "verifier_lm_head.weight"))
 
     def states_from_target(self, outcome: StepOutcome) -> torch.Tensor:
@@ -79,7 +79,7 @@ class Eagle3Drafter(RecurrentDrafter):
         return self._head(states if self._layout.norm_output else self._norm(states))
 
 
-def _target_ids(load: LayerLoader, layout: Layout, vocab_size: int) -> torch.Tensor:
+def _read_target_ids(load: LayerLoader, layout: Layout, vocab_size: int) -> torch.Tensor:
     offsets = load.tensor("d2t", layout.draft_vocab_size, dtype=torch.int64)
     ids = offsets + torch.arange(len(offsets), device=offsets.device)
     if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < len(ids):

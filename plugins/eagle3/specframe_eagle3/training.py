@@ -44,8 +44,8 @@ class Eagle3Head(TrainableHead):
     def prepare(self, teacher: Teacher) -> None:
         super().prepare(teacher)
         by_count = teacher.token_counts.argsort(descending=True, stable=True)
-        self.token_ids = by_count[: self.lm_head.out_features].sort().values
-        self.lm_head.weight.data.copy_(teacher.head_weight[self.token_ids])
+        self.target_ids = by_count[: self.lm_head.out_features].sort().values
+        self.lm_head.weight.data.copy_(teacher.head_weight[self.target_ids])
 
     def unroll(self, batch: TrainingBatch, steps: int) -> Iterator[torch.Tensor]:
         assert batch.taps is not None
@@ -63,12 +63,12 @@ class Eagle3Head(TrainableHead):
         return self.lm_head(states)
 
     def export(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        assert self.token_ids is not None
+        assert self.target_ids is not None
         tensors = {}
         for name, tensor in self.state_dict().items():
             in_block = name.startswith(("block.", "input_layernorm.", "hidden_norm."))
             tensors[f"layers.0.{name.removeprefix('block.')}" if in_block else name] = tensor
-        ids = self.token_ids.cpu()
+        ids = self.target_ids.cpu()
         tensors["d2t"] = ids - torch.arange(len(ids))
         tensors["t2d"] = torch.isin(torch.arange(self._target.vocab_size), ids)
         verifier = {

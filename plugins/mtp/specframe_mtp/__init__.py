@@ -39,7 +39,6 @@ def get_spec_metadata(config: MtpConfig, target: Target) -> SpecMetadata:
     has_own_shape = layout.sized_by is not target.checkpoint
     return SpecMetadata(
         kv_shapes=(layout.sized_by.kv_shape,) * layout.num_kv_layers if has_own_shape else (),
-        num_speculative_tokens=config.num_speculative_tokens,
         tapped_layers=(target.checkpoint.num_layers,)
         if config.target_state == "before_norm"
         else (),
