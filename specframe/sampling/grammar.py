@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import llguidance.hf
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from specframe.errors import SpecframeError
 from specframe.models.checkpoint import Checkpoint
 from specframe.sampling.params import SamplingParams
+from specframe.sampling.token_bytes import byte_view, with_literal_text
 
 _STACK_BYTES = 2**28
 
@@ -62,14 +62,13 @@ class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._eos_ids = checkpoint.eos_token_ids
         self._last: tuple[str, LLMatcher] | None = None
-        tokenizer = checkpoint.require_tokenizer("structured output")
+        checkpoint.require_tokenizer("structured output")
         if not self._eos_ids:
             raise SpecframeError(
                 f"structured output needs an EOS token; {checkpoint.name} has none"
             )
-        width = max(checkpoint.vocab_size, len(tokenizer))  # Gemma 3 has more ids than logits
         try:
-            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, width, sorted(self._eos_ids))
+            self._tokenizer = with_literal_text(byte_view(checkpoint))
         except ValueError as error:
             raise SpecframeError(
                 f"structured output cannot use the tokenizer of {checkpoint.name}: {error}"

@@ -10,6 +10,7 @@ import pytest
 from specframe import SamplingParams, SpecframeError
 from support.drafters import Oracle, Scripted
 from support.models import (
+    EOS,
     assert_all_pages_free,
     byte_tokenizer,
     random_prompts,
@@ -116,3 +117,10 @@ def test_the_tokenizer_may_have_more_ids_than_the_model(tmp_path):
     llm = tiny_llm(save_tiny_model(tmp_path, vocab_size=200))
     (output,) = llm.generate([[5]], SamplingParams(regex="[0-9]{6}", seed=0))
     assert re.fullmatch("[0-9]{6}", output.text)
+
+
+@pytest.mark.parametrize("constraint", [{"regex": '"<eos>"'}, {"json_schema": {"const": "<eos>"}}])
+def test_a_literal_may_spell_a_special_token(tiny, constraint):
+    llm = tiny_llm(tiny, Scripted(lambda tokens, k: [EOS] * k))
+    (output,) = llm.generate("a", SamplingParams(seed=0, **constraint))
+    assert (output.text, output.finish_reason) == ('"<eos>"', "stop")

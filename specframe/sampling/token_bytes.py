@@ -1,0 +1,39 @@
+"""A checkpoint's tokenizer as llguidance reads it: each id is a string of bytes."""
+
+import llguidance.hf
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from specframe.models.checkpoint import Checkpoint
+
+
+def byte_view(checkpoint: Checkpoint) -> LLTokenizer:
+    """Raises ValueError unless the tokenizer is byte-level or falls back to bytes."""
+    width = max(checkpoint.vocab_size, len(checkpoint.tokenizer))  # Gemma 3 has ids with no logit
+    eos_ids = sorted(checkpoint.eos_token_ids) or None
+    return llguidance.hf.from_tokenizer(checkpoint.tokenizer, width, eos_ids)
+
+
+def with_literal_text(view: LLTokenizer) -> LLTokenizer:
+    """The same ids, but text that spells a special token is not encoded as that token.
+
+    llguidance encodes the text that a grammar forces, allows the first id alone, and then refuses
+    that id if it is special.
+    """
+    return LLTokenizer(TokenizerWrapper(_LiteralEncoder(view)), eos_token=view.eos_tokens)
+
+
+class _LiteralEncoder:
+    bos_token_id = None
+
+    def __init__(self, view: LLTokenizer) -> None:
+        self._view, self.eos_token_id = view, view.eos_token
+        ids = range(view.vocab_size)
+        self.special_token_ids = [token for token in ids if view.is_special_token(token)]
+        self.tokens = [view.decode_bytes([token]) for token in ids]
+
+    def __call__(self, text: bytes) -> list[int]:
+        view, ids = self._view, []
+        for token in view.tokenize_bytes(text):
+            is_special = view.is_special_token(token)
+            ids += view.greedy_tokenize(view.decode_str([token])) if is_special else [token]
+        return ids
