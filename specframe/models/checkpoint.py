@@ -106,7 +106,15 @@ class Checkpoint:
         for fallback in (self.config, self.tokenizer):
             ids = getattr(fallback, "eos_token_id", None) if ids is None else ids
         ids = [ids] if isinstance(ids, int) else ids or []
+        if not isinstance(ids, list) or not all(isinstance(token, int) for token in ids):
+            raise SpecframeError(f"eos_token_id of {self.name} must be an id or ids, got {ids!r}")
         return frozenset(token for token in ids if 0 <= token < self.vocab_size)
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """Those that the model can emit, and that decoding leaves out of the text."""
+        added = {} if self.tokenizer is None else self.tokenizer.added_tokens_decoder
+        return {x: y.content for x, y in added.items() if y.special and x < self.vocab_size}
 
     @functools.cached_property
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:

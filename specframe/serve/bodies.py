@@ -73,7 +73,11 @@ class Body(_Strict):
     n: int = Field(default=1, ge=1, le=limits.MAX_N)
     stream: bool = False
     stream_options: _StreamOptions | None = None
-    user: str | None = None  # a label for the client's own use
+    # Labels for the client's own use.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, Any] | None = None
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -146,8 +150,9 @@ class Body(_Strict):
 class _Message(_Strict):
     unsupported: ClassVar = {"tool_calls": ([],), "annotations": ([],), "tool_call_id": ()}
     role: str
-    content: str | list[dict[str, Any]]
+    content: str | list[dict[str, Any]] = ""
     name: str | None = None
+    parsed: Any = None  # the client's own reading of `content`, which it sends back with it
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
@@ -155,6 +160,8 @@ class _Message(_Strict):
             raise ApiError(
                 400, f"messages with the role {role[:64]!r} are not supported", "messages"
             )
+        if role != "assistant" and "content" not in self.model_fields_set:
+            raise ApiError(400, f"a {role} message needs content", "messages")
         content = (
             self.content if isinstance(self.content, str) else "".join(map(_text, self.content))
         )
@@ -166,12 +173,14 @@ class ChatBody(Body):
         "tools": ([],),
         "functions": ([],),
         "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "service_tier": ("auto", "default"),
         "parallel_tool_calls": (True, False),
         "modalities": (["text"],),
         "store": (False,),
     }
     messages: list[_Message] = Field(min_length=1)
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: _TopCount = 0
 

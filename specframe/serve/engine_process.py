@@ -27,6 +27,7 @@ from specframe.serve.messages import Abort, Admission, Delta, Ending, Submit
 from specframe.serve.scores import Speller
 
 # A chunk costs both processes some 50 microseconds, so under load it carries several steps.
+_LONGEST_REFUSAL = 2000  # characters: that of a grammar can quote all of it
 _SECONDS_BETWEEN_CHUNKS_PER_REQUEST = 0.0004
 
 
@@ -79,6 +80,8 @@ class _Loop:
                 self._speller.spell([0])  # its table takes a second to build
         except ValidationError as error:
             refusal = describe(error)
+        except SpecframeError as error:
+            refusal = str(error)[:_LONGEST_REFUSAL]
         except Exception as error:
             refusal = first_line(error)
         if refusal is not None:

@@ -47,6 +47,7 @@ class TokenScore(NamedTuple):
     token: bytes
     logprob: float
     top: list[tuple[bytes, float]]
+    is_text: bool  # a special token is left out of the text
 
 
 class Ending(NamedTuple):

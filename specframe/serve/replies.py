@@ -113,7 +113,7 @@ class ChatReply(Reply):
 
         content = [
             entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top]}
-            for token, logprob, top in scores
+            for token, logprob, top, _ in scores
         ]
         return {"content": content}
 
@@ -132,8 +132,8 @@ class CompletionReply(Reply):
         offsets = []
         for score in scores:
             offsets.append(self._characters[choice])
-            # A character is counted at its first byte.
-            self._characters[choice] += sum(byte & 0xC0 != 0x80 for byte in score.token)
+            if score.is_text:  # a character is counted at its first byte
+                self._characters[choice] += sum(byte & 0xC0 != 0x80 for byte in score.token)
         return {
             "tokens": [_text(score.token) for score in scores],
             "token_logprobs": [_finite(score.logprob) for score in scores],

@@ -15,11 +15,11 @@ class Speller:
 
     @functools.cached_property
     def spell(self) -> Callable[[list[int]], bytes]:
-        import llguidance.hf
+        from specframe.sampling.token_bytes import byte_view
 
         tokenizer = self._checkpoint.require_tokenizer("logprobs")
-        with contextlib.suppress(ValueError):  # it reads byte-level and byte-fallback tokenizers
-            return llguidance.hf.from_tokenizer(tokenizer, self._checkpoint.vocab_size).decode_bytes
+        with contextlib.suppress(ValueError):
+            return byte_view(self._checkpoint).decode_bytes
         return lambda ids: tokenizer.decode(ids).encode()
 
     def scores(self, piece: Piece, top_n: int) -> list[TokenScore] | None:
@@ -29,5 +29,6 @@ class Speller:
         for token, logprobs in zip(piece.token_ids, piece.logprobs, strict=True):
             ranked = sorted(logprobs.items(), key=lambda entry: (-entry[1], entry[0]))[:top_n]
             top = [(self.spell([other]), value) for other, value in ranked]
-            scores.append(TokenScore(self.spell([token]), logprobs[token], top))
+            is_text = token not in self._checkpoint.special_tokens
+            scores.append(TokenScore(self.spell([token]), logprobs[token], top, is_text))
         return scores

@@ -31,7 +31,7 @@ HOST_ONLY = "|".join(
         r"PagedRows\.(?!slots|positions|shifted)",
         r"(LayerLoader|Step|Norm|ModelOutput|DraftBatch|DraftContext|StepOutcome)\.__init__",
         r"(Target|Teacher|TrainingBatch|RequestInfo)\.__init__",
-        r"Checkpoint\.(open_weights|require_tokenizer)",
+        r"Checkpoint\.(open_weights|require_tokenizer|special_tokens)",
         r"Norm\.(weight|eps)",
         r"SamplingParams\.stop_strings",
         r"SamplingBatchInfo\.(real|integer|positions|check_logits)",

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import jsonschema
 import openai
+import pydantic
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -145,6 +146,28 @@ def test_response_format_binds_the_answer(server):
         model="tiny", messages=CHAT, response_format={"type": "json_object"}, max_tokens=3
     )
     assert answer.choices[0].message.content.startswith("{")
+
+
+def test_a_parsed_answer_can_be_sent_back(server):
+    class Answer(pydantic.BaseModel):
+        ok: bool
+
+    completions = server.client().chat.completions
+    message = completions.parse(messages=CHAT, response_format=Answer, **ASK).choices[0].message
+    history = [*CHAT, message, {"role": "assistant", "content": None}, CHAT[1]]
+    labels = {"metadata": {"run": "1"}, "service_tier": "auto", "prompt_cache_key": "k"}
+    assert completions.create(messages=history, **ASK, **labels).choices[0].message.content
+
+
+def test_offsets_do_not_count_special_tokens(server):
+    ask = {"model": "tiny", "prompt": "a", "max_tokens": 3, "logit_bias": {0: 100}, "logprobs": 0}
+    (choice,) = server.client().completions.create(**ask, extra_body={"ignore_eos": True}).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("", [0, 0, 0])
+
+
+def test_a_bad_regex_is_refused_with_its_cause(server):
+    with pytest.raises(openai.BadRequestError, match="unclosed group"):
+        server.client().chat.completions.create(messages=CHAT, extra_body={"regex": "("}, **ASK)
 
 
 def test_responses_pass_the_clients_own_types_strictly(server):
