@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from unittest import mock
 import pytest
 from huggingface_hub import errors
 
-from specframe import LLM, SamplingParams
+from specframe import LLM, SamplingParams, SpecframeError
 from specframe.engine.output import OutputBuilder
 from specframe.engine.pages import PageAllocator
 from specframe.sampling import grammar
@@ -55,6 +56,43 @@ def test_trouble_with_a_models_files(run, tiny, tmp_path):
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"hidden_size": 2**22}))
     assert "does not fit on cpu" in last_line(run, "--model", model)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("{bad", "cannot read"), ('{"eos_token_id": "0"}', "must be an id")]
+)
+def test_a_bad_generation_config_fails_at_start_up(tiny, tmp_path, text, message):
+    model = Path(shutil.copytree(tiny, tmp_path / "model"))
+    (model / "generation_config.json").write_text(text)
+    with pytest.raises(SpecframeError, match=message):
+        tiny_llm(model)
+
+
+@pytest.mark.parametrize("mtp_layers", [0, 1])
+def test_layers_that_the_config_leaves_out_are_reported(tiny, tmp_path, caplog, mtp_layers):
+    path = Path(shutil.copytree(tiny, tmp_path / "model"), "config.json")
+    counts = {"num_hidden_layers": 1, "num_nextn_predict_layers": mtp_layers}
+    path.write_text(json.dumps(json.loads(path.read_text()) | counts))
+    tiny_llm(path.parent)
+    assert ("more layers than the config" in caplog.text) == (not mtp_layers)
+
+
+def test_no_prompt_or_option_is_dropped_in_silence(run, tiny, tmp_path):
+    assert "more than once" in last_line(run, "--model", tiny, "--prompt", "again")
+    (tmp_path / "a.jsonl").write_text('{"prompt": ""}\n{"prompt": "a", "id": 1, "seed": 5}')
+    arguments = ("--prompts", tmp_path / "a.jsonl", "--max-tokens", 2, "--json")
+    status, out, err = run("generate", "--model", tiny, *arguments)
+    assert [json.loads(line)["error"] for line in out.splitlines()] == ["the prompt is empty", None]
+    assert status == 2
+    assert re.search("line 2: only the prompt is read .*unused=seed", err)
+
+
+def test_a_full_disk_gets_one_line():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-P", "-m", "specframe", "--help"]
+        ended = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert ended.returncode == 2
+    assert ended.stderr == "error: cannot write the output: No space left on device\n"
 
 
 def test_a_models_own_code_runs_only_on_request(run, tiny, tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """The `specframe` command. Each subcommand imports torch only when it runs."""
 
+import errno
 import io
+import os
 import sys
 
 import typer
@@ -34,4 +36,11 @@ def main() -> None:
         app(prog_name="specframe")
     except SpecframeError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"error: cannot write the output: {error.strerror}", file=sys.stderr)
+        # Or Python would try once more to flush it, as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(2)

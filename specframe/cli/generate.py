@@ -13,7 +13,7 @@ def generate(
     model: flags.Model = None,
     config: flags.Config = None,
     method: flags.Method = None,
-    prompt: Annotated[str | None, Option(help="One prompt. Its answer is streamed.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="One prompt. Its answer is streamed.")] = None,
     prompts: Annotated[
         Path | None, Option(help="A file of prompts: one on each line, or .json or .jsonl.")
     ] = None,
@@ -30,6 +30,8 @@ def generate(
     """Generate text. Answers go to stdout; logs, progress and speed go to stderr."""
     if (prompt is None) == (prompts is None):
         raise SpecframeError("give either --prompt TEXT or --prompts FILE")
+    if len(prompt or ()) > 1:
+        raise SpecframeError("--prompt is given more than once; put several in a --prompts FILE")
     if show_drafts and as_json:
         raise SpecframeError("--show-drafts colours text, and --json prints none: give one")
     from pydantic import ValidationError
@@ -40,7 +42,7 @@ def generate(
     from specframe.llm import LLM
     from specframe.sampling.params import SamplingParams
 
-    given: list[FilePrompt] = [prompt or ""] if prompts is None else read_prompts(prompts)
+    given: list[FilePrompt] = [*(prompt or ())] if prompts is None else read_prompts(prompts)
     inputs = [under_template(each, raw) for each in given]
     try:
         params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)

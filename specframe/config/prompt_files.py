@@ -1,5 +1,6 @@
 """Reading a file of prompts."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from specframe.config.parsing import MAX_DEPTH, json_cause, nesting_exceeds, par
 from specframe.config.text_files import read_text
 from specframe.errors import SpecframeError
 from specframe.logs import log
+from specframe.sampling.params import SamplingParams
 
 FilePrompt = str | list[dict[str, Any]]
 
@@ -23,7 +25,7 @@ def read_prompts(path: Path) -> list[FilePrompt]:
 def under_template(prompt: FilePrompt, raw: bool) -> FilePrompt:
     """The prompt as a conversation, or if `raw` as it is."""
     if isinstance(prompt, str):
-        return prompt if raw else [{"role": "user", "content": prompt}]
+        return prompt if raw or not prompt else [{"role": "user", "content": prompt}]
     if raw:
         raise SpecframeError("a prompt holds `messages`, which need the chat template: drop --raw")
     return prompt
@@ -42,10 +44,10 @@ def read_grouped_prompts(path: Path) -> list[tuple[str, FilePrompt]]:
     if suffix == ".json":
         records = _parse(text, path, 1)
         records = records if isinstance(records, list) else [records]
-        prompts = [_prompt(record, f"{path}, item {n}") for n, record in enumerate(records, 1)]
+        prompts = _prompts({f"{path}, item {n}": record for n, record in enumerate(records, 1)})
     elif suffix in (".jsonl", ".ndjson"):
         lines = [each for each in lines if not each[1].lstrip().startswith(_COMMENT_STARTS)]
-        prompts = [_prompt(_parse(line, path, n), f"{path}, line {n}") for n, line in lines]
+        prompts = _prompts({f"{path}, line {n}": _parse(line, path, n) for n, line in lines})
     else:
         prompts = [("", line) for _, line in lines]
         _warn_of_likely_misreading(path, lines)
@@ -78,6 +80,16 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         ) from None
     except ValueError as error:
         raise SpecframeError(f"{path}, line {first_line}: {error}") from None
+
+
+def _prompts(records: dict[str, object]) -> list[tuple[str, FilePrompt]]:
+    """Data sets bring many keys. Only those that look like instructions to us get a warning."""
+    instructions = {field.name for field in dataclasses.fields(SamplingParams)} | {"system"}
+    for where, record in records.items():
+        if isinstance(record, dict) and (keys := sorted(instructions & record.keys())):
+            log.warning(f"{where}: only the prompt is read from a record", unused=", ".join(keys))
+            break
+    return [_prompt(record, where) for where, record in records.items()]
 
 
 def _prompt(record: object, where: str) -> tuple[str, FilePrompt]:

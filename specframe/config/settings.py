@@ -43,7 +43,7 @@ class Settings(BaseSettings):
     max_model_len: int | None = Field(default=None, ge=2)
     max_num_seqs: int = Field(default=256, ge=1)
     max_num_batched_tokens: int | None = Field(default=None, ge=1)
-    page_size: int = Field(default=16, ge=1)
+    page_size: int = Field(default=16, ge=1, le=2**16)
     num_pages: int | None = Field(default=None, ge=1)
     enforce_eager: bool = False
     reproducible: bool = False

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
+_EMPTY = "the prompt is empty"
+
 
 class _BadPrompt(Exception):
     """Fails one request, and leaves the others of its call to run."""
@@ -45,6 +47,8 @@ class Intake:
             tokens, problem = [], str(error)
 
         stop_ids = frozenset(params.stop_token_ids or ())
+        if strings := params.stop_strings:  # a special token never shows in the text
+            stop_ids |= {x for x, y in self.checkpoint.special_tokens.items() if y in strings}
         if is_constrained or not params.ignore_eos:  # nothing can follow a grammar's EOS
             stop_ids |= self.checkpoint.eos_token_ids
         room = self.max_model_len - len(tokens)
@@ -123,14 +127,16 @@ class Intake:
             raise SpecframeError(
                 f"{self.checkpoint.name} has no chat template; use `generate`, or --raw"
             )
-        is_list = isinstance(messages, Sequence) and len(messages) > 0
-        if not is_list or not all(
+        if isinstance(messages, Sequence) and not messages:
+            raise _BadPrompt(_EMPTY)
+        if not isinstance(messages, Sequence) or not all(
             isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages
         ):
             raise _BadPrompt("a chat must be a list of messages, each with a role and a content")
+        messages = [{**each, "content": _as_text(each["content"])} for each in messages]
         try:
             return tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False
             )
         except Exception as error:  # a template is the model's own program, and may raise anything
             raise _BadPrompt(f"the chat template refused it: {first_line(error)}") from None
@@ -138,7 +144,7 @@ class Intake:
     def _checked(self, tokens: list[int]) -> list[int]:
         vocab = self.checkpoint.vocab_size
         if not tokens:
-            raise _BadPrompt("the prompt is empty")
+            raise _BadPrompt(_EMPTY)
         if len(tokens) >= self.max_model_len:
             raise _BadPrompt(
                 f"the prompt has {len(tokens)} tokens, which leaves no room for output "
@@ -156,3 +162,14 @@ class Intake:
         # The backend skips transformers' clean-up of spaces, which would rewrite streamed text.
         decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
         return decoder.decode(tokens, skip_special_tokens=True)
+
+
+def _as_text(content: object) -> str | None:
+    """A template would print a list of parts as Python does. None goes with tool calls."""
+    if content is None or isinstance(content, str):
+        return content
+    parts = content if isinstance(content, Sequence) else [content]
+    texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise _BadPrompt("a message's content must be a string or a list of text parts")
+    return "".join(map(str, texts))

@@ -39,7 +39,7 @@ def resolve_target(settings: Settings) -> Target:
             "transformers' kernels; in float32, rounding almost never shows"
         )
     _check_memory(checkpoint, device, dtype)
-    _ = checkpoint.tokenizer  # a damaged one should fail now, not after the weights
+    _ = checkpoint.tokenizer, checkpoint.eos_token_ids  # damage should show before the weights load
     max_model_len = settings.max_model_len or checkpoint.max_positions
     if max_model_len > checkpoint.max_positions:
         raise SpecframeError(

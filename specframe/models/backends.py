@@ -2,6 +2,7 @@
 
 import torch
 
+from specframe.logs import log
 from specframe.models.architecture import Architecture, is_native
 from specframe.models.checkpoint import Checkpoint
 from specframe.models.decoder import Decoder
@@ -26,8 +27,20 @@ def load_model(
     *,
     reproducible: bool = False,
 ) -> CausalModel:
+    _warn_of_unused_layers(checkpoint)
     if is_native(checkpoint.config):
         return Decoder(checkpoint, dtype, device, positions, reproducible)
     from specframe.models.transformers_model import TransformersModel
 
     return TransformersModel(checkpoint, dtype, device)
+
+
+def _warn_of_unused_layers(checkpoint: Checkpoint) -> None:
+    """MTP modules are stored as further layers. Any beyond those point to a wrong config."""
+    expected = checkpoint.num_layers + (checkpoint.raw_config.get("num_nextn_predict_layers") or 0)
+    if any(name.startswith(f"model.layers.{expected}.") for name in checkpoint.tensor_shapes):
+        log.warning(
+            "the weights hold more layers than the config calls for, and those are not run",
+            model=checkpoint.name,
+            num_hidden_layers=checkpoint.num_layers,
+        )

@@ -152,6 +152,20 @@ def test_prompts_of_other_types_are_never_misread(tiny, plain):
         llm.generate({"prompt": "abc"})
 
 
+def test_a_stop_string_may_be_a_special_token(tiny):
+    params = SamplingParams(stop=["<eos>"], ignore_eos=True, logit_bias={0: 100}, max_tokens=5)
+    (output,) = tiny_llm(tiny).generate("a", params)
+    assert (output.token_ids, output.finish_reason) == ([0], "stop")
+
+
+def test_a_chats_text_parts_are_joined_and_other_parts_fail_it(tiny):
+    parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
+    chats = [[{"role": "user", "content": x}] for x in ("hi", parts, [{"type": "image"}])]
+    whole, joined, image = tiny_llm(tiny).chat(chats, SamplingParams(seed=0, max_tokens=8))
+    assert joined == whole
+    assert "a list of text parts" in image.error
+
+
 def test_streams_can_be_interleaved(tiny, plain):
     llm = tiny_llm(tiny)
     streams = [llm.stream(prompt, LONG) for prompt in PROMPTS]
