@@ -5,6 +5,7 @@ rows as for one. Two of torch's packed layouts do not. Their ops are private, so
 missing only speed is lost.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -55,18 +56,25 @@ class Linear:
 def _fbgemm_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Product | None:
     """Float32 arithmetic on weights stored in 16 bits, for checkpoints that hold no more than that.
 
-    A bf16 value is a float16 value too, unless it is huge or so tiny that what it loses is below
-    float32's own rounding of the largest weight.
+    A bf16 value is a float16 value too, unless it is huge or tiny. If the largest weight is at
+    least a half, what a tiny one loses is below float32's own rounding of the largest. A power of
+    two brings any other matrix there.
     """
     ops = torch.ops.quantized
     if torch.backends.quantized.engine not in ("x86", "fbgemm") or not (
         hasattr(ops, "linear_prepack_fp16") and hasattr(ops, "linear_dynamic_fp16")
     ):
         return None
-    if not (weight.half() - weight).abs_().max() <= 2**-24 * weight.abs().max():
+    peak = float(weight.abs().max())
+    scale = 1.0 if 0.5 <= peak < 2**15 else 2.0 ** -math.frexp(peak)[1]
+    if scale != 1:
+        weight, bias = weight * scale, None if bias is None else bias * scale
+    if not (weight.half() - weight).abs_().max() <= 2**-24 * peak * scale:
         return None
     packed, multiply = ops.linear_prepack_fp16(weight, bias), ops.linear_dynamic_fp16.default
-    return lambda rows: multiply(rows, packed)
+    if scale == 1:
+        return lambda rows: multiply(rows, packed)
+    return lambda rows: multiply(rows, packed).div_(scale)
 
 
 def _onednn_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Product | None:

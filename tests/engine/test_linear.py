@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from specframe.models.linear import Linear
+from specframe.models.linear import Linear, _fbgemm_product
 
 
 @pytest.mark.parametrize(
@@ -15,3 +15,11 @@ def test_no_packed_layout_costs_float32_precision(stored_as, scale, rows):
     expected = inputs.double() @ weight.double().T + bias
     actual = Linear(weight, bias)(inputs)
     torch.testing.assert_close(actual, expected.float(), atol=3e-5 * scale, rtol=0)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="x86 only")
+@pytest.mark.parametrize("scale", [0.02, 1, 1e6])
+def test_weights_of_16_bits_are_kept_at_that_width_whatever_their_size(scale):
+    weight = scale * torch.randn(300, 300) ** 3 / 100
+    assert _fbgemm_product(weight.bfloat16().float(), None) is not None
+    assert _fbgemm_product(weight, None) is None
