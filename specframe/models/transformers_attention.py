@@ -55,12 +55,14 @@ def _attend(
     key_dim, value_dim = key.shape[-1], value.shape[-1]
     # Latent attention has values narrower than its keys; zeros change neither product.
     dim = max(key_dim, value_dim)
-    query, key, value = (F.pad(each[0], (0, dim - each.shape[-1])) for each in (query, key, value))
-    cache = next_cache(KVShape(key.shape[0], dim))
-    written, cache_rows = rows.written_rows
-    cache.index_copy_(2, cache_rows, torch.stack([key, value])[:, :, written].to(cache.dtype))
+    cache = next_cache(KVShape(key.shape[1], dim))
+    query, key, value = (
+        F.pad(each[0], (0, dim - each.shape[-1])).transpose(0, 1).to(cache.dtype)
+        for each in (query, key, value)
+    )
+    rows.write(cache, key, value)
     attended = paged_attention(
-        query.transpose(0, 1).to(cache.dtype).contiguous(),
+        query.contiguous(),
         rows,
         cache,
         sliding_window,

@@ -73,21 +73,19 @@ def paged_attention(
 def _attention_twin(
     queries: torch.Tensor, rows: PagedRows, cache: torch.Tensor, scores: _Scores
 ) -> torch.Tensor:
-    # The query heads of one KV head become rows, so that its keys and values are read once.
-    by_kv_head = queries.unflatten(1, (cache.shape[1], -1)).permute(1, 2, 0, 3)  # [kv, group, T, d]
-    kv_heads, group, _, head_dim = by_kv_head.shape
-    results = []
+    (_, heads, head_dim), kv_heads, results = queries.shape, cache.shape[1], []
     for request in rows.request_keys:
         keys, values = request.read(cache, rows.page_size).chunk(2)
-        own = by_kv_head[:, :, request.rows].reshape(1, kv_heads, -1, head_dim)
-        mask = request.mask(group, scores.window, queries.dtype)
+        # The query heads of one KV head become rows, so that its keys and values are read once.
+        own = queries[request.rows].transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
+        mask = request.mask(heads // kv_heads, scores.window, queries.dtype)
         if scores.softcap is None:
             result = F.scaled_dot_product_attention(own, keys, values, mask, scale=scores.scale)
         else:
             capped = (own @ keys.mT * (scores.scale / scores.softcap)).tanh() * scores.softcap
             result = (capped + mask).softmax(-1) @ values
-        results.append(result.reshape(kv_heads * group, -1, head_dim))
-    return torch.cat(results, dim=1).transpose(0, 1)
+        results.append(result.reshape(heads, -1, head_dim))
+    return (results[0] if len(results) == 1 else torch.cat(results, dim=1)).transpose(0, 1)
 
 
 def _attend_group(

@@ -59,18 +59,16 @@ def _rotate_twin(
     norms: HeadNorms | None,
     heads: int,
 ) -> torch.Tensor:
-    turning, values = qkv.split(heads + cache.shape[1], dim=1)
+    kv_heads = cache.shape[1]
+    turning, values = qkv.split_with_sizes([heads + kv_heads, kv_heads], dim=1)
     if norms is not None:
         parts = zip(turning.tensor_split([heads], dim=1), norms.weights, strict=True)
         turning = torch.cat([rms_norm_twin(part, gain, norms.eps) for part, gain in parts], dim=1)
-    cos, sin = angles.index_select(0, rows.positions).split(1, dim=1)
-    first, second = turning.chunk(2, dim=-1)
-    halves = [(first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)]
-    turned = torch.cat(halves, dim=-1).to(qkv.dtype)
-    written, cache_rows = rows.written_rows
-    new = torch.stack([turned[written, heads:], values[written]])
-    cache.index_copy_(2, cache_rows, new.transpose(1, 2))
-    return turned[:, :heads]
+    cos, sin = rows.turns(angles)
+    turned = (turning * cos).addcmul_(turning.roll(angles.shape[2], dims=2), sin).to(qkv.dtype)
+    queries, keys = turned.split_with_sizes([heads, kv_heads], dim=1)
+    rows.write(cache, keys, values)
+    return queries
 
 
 @triton.jit(

@@ -69,14 +69,22 @@ class PagedRows:
         """The same rows, `offset` positions later."""
         return replace(self, positions=self.positions + offset)
 
-    # The twins' index arithmetic is the same in every layer, so it is done once.
+    # The rest serves the twins. On the CPU the count of ops weighs as much as their work, so what
+    # is the same in every layer is computed once.
 
-    @functools.cached_property
-    def written_rows(self) -> tuple[torch.Tensor | slice, torch.Tensor]:
-        """The rows that have a page, and their rows in the cache."""
-        cache_rows = self._cache_rows(self.slots, self.positions)
-        has_page = cache_rows >= self.page_size
-        return slice(None) if has_page.all() else has_page, cache_rows[has_page]
+    def write(self, cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Store `keys` and `values`, each [T, kv_heads, d], for the rows that have a page."""
+        new, (has_page, cache_rows) = torch.stack([keys, values]), self._written
+        cache.index_copy_(
+            2, cache_rows, (new if has_page is None else new[:, has_page]).transpose(1, 2)
+        )
+
+    def turns(self, angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each [T, 1, d]: the factors for a head, and for that head with its halves swapped."""
+        if angles not in self._turns:
+            cos, sin = angles.index_select(0, self.positions).chunk(2, dim=1)
+            self._turns[angles] = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
+        return self._turns[angles]
 
     @functools.cached_property
     def request_keys(self) -> list[RequestKeys]:
@@ -93,6 +101,13 @@ class PagedRows:
                 requests.append(RequestKeys(slice(start, end), where, positions[:, None] - keys))
         return requests
 
-    def _cache_rows(self, slots: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        pages = self.page_table[slots, positions // self.page_size].long()
-        return pages * self.page_size + positions % self.page_size
+    @functools.cached_property
+    def _turns(self) -> dict[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
+        return {}  # by table: a head reads the target's rows with angles of its own
+
+    @functools.cached_property
+    def _written(self) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """Which rows have a page, if not all do, and those rows' places in the cache."""
+        pages = self.page_table[self.slots, self.positions // self.page_size].long()
+        cache_rows = pages * self.page_size + self.positions % self.page_size
+        return (None, cache_rows) if pages.all() else (pages > 0, cache_rows[pages > 0])
