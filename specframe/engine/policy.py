@@ -6,7 +6,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MEMORY = 0.98  # what a step leaves of the acceptance counts before it
+# Acceptance is averaged over about so many steps, or fewer if those hold so many proposals. A
+# batch's acceptance falls as its easy requests finish, and a large one shows that at once.
+_STEPS_REMEMBERED, _PROPOSALS_REMEMBERED = 50, 400
+_LEAST_COST_OF_DRAFTING = 1.02  # in plain steps: a lower timing is noise
 _TIMINGS_KEPT = 5
 _STEPS_BETWEEN_FIRST_TRIALS = 4
 _LEAST_STEPS_BETWEEN_TRIALS = 16
@@ -79,7 +82,11 @@ class AdaptiveLength(FixedLength):
         if not requests:
             return Choice(self.lengths[-1])
         costs = self._costs_at(requests)
-        rates = {k: self._expected_tokens(k) / ratio for k, ratio in costs.ratios.items()}
+        least = _LEAST_COST_OF_DRAFTING * costs.ratios.get(0, 0)
+        rates = {
+            k: self._expected_tokens(k) / (max(ratio, least) if k else ratio)
+            for k, ratio in costs.ratios.items()
+        }
         # Short proposals and the token budget cut steps short, and they are timed as they ran. So
         # the longest length timed stands for all above it.
         longest_timed = max(rates, default=0)
@@ -104,11 +111,12 @@ class AdaptiveLength(FixedLength):
     def record(self, requests: int, k: int, seconds: float, accepted: Sequence[int]) -> None:
         self._costs_at(requests).record(requests, k, max(seconds, 1e-9))
         ending_at, going_on = Counter(accepted), len(accepted)
+        fading = min(max(1 / _STEPS_REMEMBERED, len(accepted) / _PROPOSALS_REMEMBERED), 0.5)
         for position in range(len(self._kept)):
             reached = going_on if position < k else 0
             going_on -= ending_at[position]
             # Positions not tried fade too, so that one trial can overturn an old verdict.
-            memory = _MEMORY if self._reached[position] > 1 else 1.0
+            memory = 1 - fading if self._reached[position] > 1 else 1.0
             self._reached[position] = self._reached[position] * memory + reached
             self._kept[position] = self._kept[position] * memory + going_on
 

@@ -46,3 +46,16 @@ def test_it_comes_back_when_the_drafter_improves():
     policy = AdaptiveLength(4)
     assert simulate(policy, 1, 0.0, 0.1).most_common(1)[0][0] == 0
     assert simulate(policy, 1, 0.9, 0.1).most_common(1)[0][0] == 4
+
+
+def test_a_large_batch_is_followed_within_a_few_steps():
+    policy = AdaptiveLength(4)
+    assert simulate(policy, 200, 0.9, 0.2, steps=200).most_common(1)[0][0] == 4
+    for _ in range(6):
+        policy.record(200, 4, 1.8 * 2, [0] * 200)
+    assert Counter(policy.choose(200).k for _ in range(3)).most_common(1)[0][0] == 0
+
+
+def test_a_lucky_timing_does_not_turn_a_useless_drafter_on():
+    chosen = simulate(AdaptiveLength(4), 1, 0.0, cost_per_draft=-0.01)
+    assert chosen[0] > 0.85 * chosen.total()
