@@ -34,7 +34,13 @@ def serving(config: Path, **settings: Any) -> Iterator[int]:
     command = [sys.executable, "-P", "-m", "specframe", "serve", "--config", config, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | variables) as server:
         try:
-            yield int(next(x for x in server.stderr if b"url=" in x).rpartition(b":")[2])
+            for line in server.stderr:
+                sys.stderr.buffer.write(line)
+                if b"url=" in line:
+                    break
+            else:
+                sys.exit("the server did not start")
+            yield int(line.rpartition(b":")[2])
         finally:
             server.kill()
 
