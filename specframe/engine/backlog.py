@@ -13,7 +13,6 @@ _NOTHING_STORED = 2**30
 
 class Backlog(ResourceManager):
     def __init__(self, state: SlotState, target: Target, num_taps: int) -> None:
-        self.steps = 0  # the most rows that any request has stored
         self._state, self._hidden_size = state, target.checkpoint.config.hidden_size
         shape = (target.num_slots, MAX_BACKLOG, (1 + num_taps) * self._hidden_size)
         self._rings = torch.zeros(shape, dtype=target.dtype, device=target.device)

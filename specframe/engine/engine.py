@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Generator
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +18,17 @@ from specframe.engine.tally import Tally
 from specframe.engine.target import as_current
 
 
+class _InFlight(NamedTuple):
+    step: LaunchedStep
+    launch_seconds: float  # the host's, scheduling included; 0 if two steps shared them
+    is_overlapped: bool  # the host went on while it ran
+
+    def cost(self, device_seconds: float, commit_seconds: float) -> float:
+        if self.is_overlapped:
+            return max(device_seconds, self.launch_seconds + commit_seconds)
+        return device_seconds + commit_seconds
+
+
 class Engine:
     def __init__(
         self, scheduler: Scheduler, runner: Runner, policy: FixedLength, overlap: bool
@@ -25,7 +37,7 @@ class Engine:
         self.scheduler, self.runner, self.policy, self.overlap = scheduler, runner, policy, overlap
         self.tally = Tally(runner.parts.members)
         self.num_preemptions = 0
-        self._in_flight: deque[LaunchedStep] = deque()
+        self._in_flight: deque[_InFlight] = deque()
         self._interrupts, self._is_busy = InterruptGuard(), False
         self._aborted: list[Request] = []
 
@@ -87,15 +99,11 @@ class Engine:
         self._apply(plan)
         with self._interrupts.opened():
             launched = self.runner.launch(plan, scheduler.running)
-        self._in_flight += launched
-        scheduler.drafter_lag = self.runner.backlog.steps if self.runner.backlog else 0
-        if len(launched) == 1:
-            launched[0].host_seconds = time.perf_counter() - started
-        if not self.overlap or drafts_on_host or any(each.grammar for each in scheduler.running):
-            return news + self._commit_until(0)
-        for step in launched:
-            step.is_overlapped = True
-        return news + self._commit_until(len(launched))
+        scheduler.drafter_lag = self.runner.drafter_lag
+        must_wait = not self.overlap or drafts_on_host or any(x.grammar for x in scheduler.running)
+        launch_seconds = time.perf_counter() - started if len(launched) == 1 else 0.0
+        self._in_flight += [_InFlight(step, launch_seconds, not must_wait) for step in launched]
+        return news + self._commit_until(0 if must_wait else len(launched))
 
     def _commit_until(self, steps_left: int) -> list[Request]:
         news = []
@@ -112,17 +120,16 @@ class Engine:
             self.runner.state.admit(request)
             self._notify("on_admit", request, request.held.slot)
 
-    def _commit(self, step: LaunchedStep) -> list[Request]:
+    def _commit(self, in_flight: _InFlight) -> list[Request]:
+        step = in_flight.step
         step.end.wait()
         started, emissions = time.perf_counter(), list(step.collect())
         for emission in emissions:
             self.tally.record(emission.origin, emission.num_drafted, _emit(emission))
         self.tally.warn_of_useless_drafters()
         if step.timing is not None:
-            seconds, host = step.end.seconds_since(step.timing.start), time.perf_counter() - started
-            seconds = (
-                max(seconds, step.host_seconds + host) if step.is_overlapped else seconds + host
-            )
+            on_device = step.end.seconds_since(step.timing.start)
+            seconds = in_flight.cost(on_device, time.perf_counter() - started)
             accepted = [emission.num_accepted for emission in emissions]
             self.policy.record(step.num_requests, step.timing.k, seconds, accepted)
         for request, *_ in emissions:

@@ -57,8 +57,6 @@ class LaunchedStep:
                 tenancy.drafts_in_flight += k
             self._parts.append(_Part(holders, k, _to_host(report)))
         self.timing, self.end = timing, Moment(device)
-        self.host_seconds = 0.0  # spent on scheduling and launching it
-        self.is_overlapped = False  # the host went on while it ran
 
     @property
     def num_requests(self) -> int:

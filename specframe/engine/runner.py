@@ -10,6 +10,7 @@ import numpy as np
 import triton
 
 from specframe.engine.backlog import Backlog
+from specframe.engine.catch_up import CatchUp
 from specframe.engine.clock import Moment, PhaseClock
 from specframe.engine.drafts import DraftBuffers
 from specframe.engine.graphs import Buckets, GraphCache
@@ -20,7 +21,7 @@ from specframe.engine.policy import draft_lengths
 from specframe.engine.prefill import PrefillPacker, PrefillSize
 from specframe.engine.request import Request
 from specframe.engine.scheduler import Plan
-from specframe.engine.slots import MAX_BACKLOG, SlotList, SlotState
+from specframe.engine.slots import SlotList, SlotState
 from specframe.engine.step import Carried, DeviceStep, StepResources, StepShape
 from specframe_kernels import Features
 
@@ -43,11 +44,17 @@ class Runner:
         self._graph_lengths = draft_lengths(parts.max_drafts)
         self._buckets = Buckets(state.padding_slot)
         self._packer = PrefillPacker(state, max_graph_rows if graphs else 0)
-        self._decoding, self._catching_up = SlotList(state), SlotList(state)
+        self._decoding = SlotList(state)
+        self._catch_up = CatchUp(backlog, parts.on_device, state, graphs) if backlog else None
         buffers = DraftBuffers(state, parts.max_drafts)
         self._resources = StepResources(
             parts=parts, state=state, buffers=buffers, backlog=backlog, graphs=graphs
         )
+
+    @property
+    def drafter_lag(self) -> int:
+        """How many of a request's last positions may lack a drafter's KV."""
+        return self._catch_up.steps_behind if self._catch_up else 0
 
     def capture_common_graphs(self, lengths: list[int], token_budget: int) -> None:
         """Greedy steps of every size, on padding alone. Others wait for their use."""
@@ -70,6 +77,8 @@ class Runner:
         for shape in reversed(shapes):
             for _ in ("compile", "capture"):
                 self.parts.worker.execute(self._step(shape, Plan(shape.k), []))
+        if self._catch_up is not None:
+            self._catch_up.capture_graphs(token_budget)
 
     def launch(self, plan: Plan, running: Sequence[Request]) -> list[LaunchedStep]:
         """A prefill that fits a graph goes on its own: two graphs beat one eager step."""
@@ -82,14 +91,9 @@ class Runner:
     def _launch(
         self, plan: Plan, running: Sequence[Request], size: PrefillSize | None
     ) -> LaunchedStep:
-        device, backlog = self.state.device, self.backlog
+        device = self.state.device
         warm_ups = self.graphs.num_warm_ups if self.graphs else 0
-        fills_backlog = backlog is not None and not plan.k and not plan.chunks
-        if backlog is not None and plan.decodes:
-            if backlog.steps >= (MAX_BACKLOG if fills_backlog else 1):
-                self._catch_up(backlog, running)
-            backlog.steps += fills_backlog
-
+        fills_backlog = self._catch_up is not None and self._catch_up.prepare(plan, running)
         start, started = Moment(device), time.perf_counter()
         proposals: Proposals = []
         if self.parts.on_host and plan.k:
@@ -147,23 +151,6 @@ class Runner:
             first_row = shape.num_decodes * (shape.k + 1)
             prefill = self._packer.pack(plan.chunks, first_row, shape.prefill)
         return DeviceStep(self._resources, shape, slots, prefill, drafts)
-
-    def _catch_up(self, backlog: Backlog, running: Sequence[Request]) -> None:
-        drafters, graphs = self.parts.on_device, self.graphs
-        requests, width = len(running), backlog.steps
-        if graphs is not None:
-            requests, width = self._buckets.round_up(requests), triton.next_power_of_2(width)
-        slots = self._catching_up.set(running, requests)
-
-        def read_backlog() -> Carried:
-            drafters.run(drafters.late_readers, backlog.take(slots, width))
-            return Carried()
-
-        if graphs is not None and drafters.capturable:
-            graphs.run(("catch up", requests, width), read_backlog)
-        else:
-            read_backlog()
-        backlog.steps = 0
 
     def _upload_masks(self, plan: Plan, step: DeviceStep, k: int) -> None:
         """The one place where a step waits for the device: the masks depend on the drafts."""

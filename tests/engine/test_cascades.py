@@ -126,6 +126,16 @@ def test_a_head_that_is_off_runs_once_for_many_steps(tiny, heads):
     assert rows == [23, 16, 16, 16]
 
 
+def test_turning_a_head_off_and_on_captures_no_graph_after_start_up(tiny, heads):
+    with imitating_graphs():
+        llm = cascade_llm(tiny, heads["eagle3"] | {"adaptive": True}, max_num_seqs=3)
+    graphs = switched(llm, [3, 0, 3, 0, 0, 0, 1, *[0] * 19])._engine.runner.graphs
+    at_start_up = graphs.num_warm_ups
+    for prompt in PROMPTS:
+        llm.generate([prompt], SamplingParams(temperature=0, max_tokens=60, ignore_eos=True))
+    assert graphs.num_warm_ups == at_start_up
+
+
 @pytest.mark.parametrize(("overlap", "slots"), [(False, 3), (True, 3), (True, 1)])
 @pytest.mark.parametrize("first", ["eagle3", "split", "draft_target", "ngram"])
 def test_padded_and_replayed_steps_draft_as_eager_ones(tiny, heads, first, overlap, slots):

@@ -1,0 +1,59 @@
+"""When the drafters that were switched off read their backlog."""
+
+from collections.abc import Sequence
+
+from specframe.engine.backlog import Backlog
+from specframe.engine.device_drafting import DeviceDrafters
+from specframe.engine.graphs import Buckets, GraphCache
+from specframe.engine.request import Request
+from specframe.engine.scheduler import Plan
+from specframe.engine.slots import MAX_BACKLOG, SlotList, SlotState
+from specframe.engine.step import Carried
+
+# Rows for each request in a graph: after a trial of no drafts, between prefills, and a full ring.
+_GRAPH_WIDTHS = (1, 4, MAX_BACKLOG)
+
+
+class CatchUp:
+    def __init__(
+        self,
+        backlog: Backlog,
+        drafters: DeviceDrafters,
+        state: SlotState,
+        graphs: GraphCache[Carried] | None,
+    ) -> None:
+        self.steps_behind = 0  # the most rows that any request has stored
+        self._backlog, self._drafters = backlog, drafters
+        self._graphs = graphs if drafters.capturable else None
+        self._buckets, self._slots = Buckets(state.padding_slot), SlotList(state)
+
+    def capture_graphs(self, token_budget: int) -> None:
+        """On padding alone. Left to their first use, they would stall a batch at each size."""
+        for size in reversed(self._buckets.sizes) if self._graphs else ():
+            for width in reversed(_GRAPH_WIDTHS):
+                for _ in ("compile", "capture") if size * width <= token_budget else ():
+                    self._read([], size, width)
+
+    def prepare(self, plan: Plan, running: Sequence[Request]) -> bool:
+        """Read the backlog if this step needs that, and say whether the step adds to it."""
+        fills_backlog = not plan.k and not plan.chunks
+        if plan.decodes:
+            if self.steps_behind >= (MAX_BACKLOG if fills_backlog else 1):
+                self._read(running, len(running), self.steps_behind)
+                self.steps_behind = 0
+            self.steps_behind += fills_backlog
+        return fills_backlog
+
+    def _read(self, running: Sequence[Request], size: int, width: int) -> None:
+        if self._graphs is not None:
+            size, width = self._buckets.round_up(size), next(x for x in _GRAPH_WIDTHS if x >= width)
+        drafters, slots = self._drafters, self._slots.set(running, size)
+
+        def read_backlog() -> Carried:
+            drafters.run(drafters.late_readers, self._backlog.take(slots, width))
+            return Carried()
+
+        if self._graphs is None:
+            read_backlog()
+        else:
+            self._graphs.run(("catch up", size, width), read_backlog)
