@@ -47,6 +47,7 @@ def test_another_engines_block_works(tmp_path, block, expected):
         ("a.yaml", "page_size: yes\n", "line 1: page_size must be a number"),
         ("a.yaml", "\nspeculative_config:\n  method: eagel3\n", "line 3: unknown mode 'eagel3'"),
         ("a.yaml", "speculative_config:\n  model: d\n", "line 2: .*method is required"),
+        ("a.yaml", "speculative_config:\n  model: d\n  method:\n", "line 3: .*method is empty"),
         (
             "a.yaml",
             "speculative_config:\n  method: ngram\n  draft_tensor_parallel_size: 1\n",
@@ -132,6 +133,8 @@ def test_prompt_files_in_any_encoding_with_comments(tmp_path, encoding, caplog):
     [
         ('"a"\n{"prompt": "a", "prompt": "b"}', "line 2: the key 'prompt' is given twice"),
         ('\n{"prompt": "a", "turns": ["b"]}', "line 2: it has prompt and turns"),
+        ('[\n "a",\n "b"\n]', "line 1: .*name the file .json"),
+        ('["a", "b"]', "line 1: .*name the file .json"),
         ('"a"\n\n' + "[" * 9000, "line 3: nested more than 32"),
     ],
     ids=lambda value: value[:20],

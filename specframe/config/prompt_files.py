@@ -47,6 +47,11 @@ def read_grouped_prompts(path: Path) -> list[tuple[str, FilePrompt]]:
         prompts = _prompts({f"{path}, item {n}": record for n, record in enumerate(records, 1)})
     elif suffix in (".jsonl", ".ndjson"):
         lines = [each for each in lines if not each[1].lstrip().startswith(_COMMENT_STARTS)]
+        if lines and lines[0][1].lstrip().startswith("["):
+            raise SpecframeError(
+                f"{path}, line {lines[0][0]}: a list is not a record; "
+                "if it holds all the prompts, name the file .json"
+            )
         prompts = _prompts({f"{path}, line {n}": _parse(line, path, n) for n, line in lines})
     else:
         prompts = [("", line) for _, line in lines]

@@ -90,10 +90,13 @@ def _find(entry: SpeculativeEntry, drafter: UserDrafter) -> Plugin:
             return find_plugin(str(method))
         except SpecframeError as error:
             raise SpecframeError(f"{place_of('method', keys)}{error}") from None
+    advice = "`specframe modes` lists the choices"
+    if "method" in keys:
+        raise SpecframeError(f"{place_of('method', keys)}{entry.prefix}method is empty; {advice}")
     if misspelt := next((key for key in keys if nearest(str(key), ["method"], 0.8)), None):
         cause = unknown_name("key", misspelt, ["method"], entry.prefix)
         raise SpecframeError(place_of(misspelt, keys) + cause)
-    cause = f"{entry.prefix}method is required; `specframe modes` lists the choices"
+    cause = f"{entry.prefix}method is required; {advice}"
     raise SpecframeError(place_of(next(iter(keys), None), keys) + cause)
 
 
