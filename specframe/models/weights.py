@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -57,8 +58,10 @@ class Weights:
                 self.shapes[name] = tuple(file.get_slice(name).get_shape())
                 self._getters[name] = functools.partial(file.get_tensor, name)
             return
-        # `weights_only` keeps a pickle from running code.
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        # `weights_only` keeps a pickle from running code. A file is often opened for its shapes
+        # alone, so it is mapped, unless it has torch's old format, which cannot be.
+        can_map = zipfile.is_zipfile(path)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
             raise SpecframeError(f"{path} must hold a dict of tensors")
         for name, tensor in tensors.items():

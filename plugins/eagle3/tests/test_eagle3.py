@@ -220,6 +220,13 @@ def test_a_head_that_does_not_fit_is_refused(target, tmp_path, tensors, config, 
         tiny_llm(target, speculative=save_head(tmp_path, changed, config))
 
 
+def test_a_pickle_in_torchs_old_format_loads_too(target, tmp_path):
+    speculative = save_head(tmp_path, random_head(), file="pytorch_model.bin")
+    expected = draft_logits(target, speculative)
+    torch.save(random_head(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert torch.equal(draft_logits(target, speculative), expected)
+
+
 def test_a_pickle_with_more_than_tensors_is_refused(target, tmp_path):
     speculative = save_head(tmp_path, random_head() | {"x": NARROW}, file="pytorch_model.bin")
     with pytest.raises(SpecframeError, match="holds more than tensors"):
