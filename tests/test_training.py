@@ -157,6 +157,19 @@ def test_a_users_prompts_are_each_answered_once(target, tmp_path, caplog):
     assert not any(text in training for text in held_out)
 
 
+def test_prompts_are_read_as_the_engine_reads_them(target, tmp_path):
+    def train_on(name, contents):
+        records = [{"messages": [{"role": "user", "content": each}]} for each in contents]
+        (tmp_path / "prompts.json").write_text(json.dumps(records))
+        train("mtp", target, tmp_path / name, prompts=tmp_path / "prompts.json", minutes=0.01)
+        return RunFolder(tmp_path / name, {}).load_texts()[0]
+
+    parts = [[{"type": "text", "text": letter}] for letter in "abcdef"]
+    assert train_on("parts", parts) == train_on("strings", "abcdef")
+    with pytest.raises(SpecframeError, match=r"cannot train on a prompt: .*list of text parts"):
+        train_on("image", [[{"type": "image"}]])
+
+
 def test_mistakes_are_refused_before_anything_is_written(target, tmp_path):
     for method, options, message in [
         ("ngram", {}, "has no head to train"),

@@ -27,7 +27,7 @@ Conversation = Sequence[Mapping[str, Any]]
 _EMPTY = "the prompt is empty"
 
 
-class _BadPrompt(Exception):
+class _BadPrompt(SpecframeError):
     """Fails one request, and leaves the others of its call to run."""
 
 
@@ -42,7 +42,7 @@ class Intake:
         is_constrained = (params.json_schema, params.regex, params.grammar) != (None, None, None)
         grammar = self._grammars.compile(params) if is_constrained else None
         try:
-            tokens, problem = self._checked(self._encode(prompt, is_chat)), None
+            tokens, problem = self._checked(self.encode(prompt, is_chat=is_chat)), None
         except _BadPrompt as error:
             tokens, problem = [], str(error)
 
@@ -79,6 +79,17 @@ class Intake:
             output=output,
         )
 
+    def encode(self, prompt: Any, *, is_chat: bool) -> list[int]:
+        """Raises for a malformed prompt. Its length and its ids are not checked."""
+        if is_chat:
+            return self._tokenize(self._render_chat(prompt), add_special_tokens=False)
+        if isinstance(prompt, str):
+            return self._tokenize(prompt, add_special_tokens=True)
+        if not isinstance(prompt, bytes | Mapping | Set):
+            with contextlib.suppress(TypeError):
+                return [operator.index(token) for token in prompt]
+        raise _BadPrompt("a prompt must be a string or a list of token ids")
+
     def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
         return Detokenizer(self._decode, prompt)
 
@@ -100,16 +111,6 @@ class Intake:
             raise SpecframeError(f"logprobs is {params.logprobs}; the model has only {vocab} ids")
         if params.stop:
             self.checkpoint.require_tokenizer("a stop string")
-
-    def _encode(self, prompt: Any, is_chat: bool) -> list[int]:
-        if is_chat:
-            return self._tokenize(self._render_chat(prompt), add_special_tokens=False)
-        if isinstance(prompt, str):
-            return self._tokenize(prompt, add_special_tokens=True)
-        if not isinstance(prompt, bytes | Mapping | Set):
-            with contextlib.suppress(TypeError):
-                return [operator.index(token) for token in prompt]
-        raise _BadPrompt("a prompt must be a string or a list of token ids")
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self.checkpoint.require_tokenizer("a text prompt")

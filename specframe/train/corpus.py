@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from specframe.config.prompt_files import FilePrompt
 from specframe.contract.context import Target
+from specframe.engine.intake import Intake
 from specframe.errors import SpecframeError
 from specframe.llm import LLM
 from specframe.logs import log
@@ -34,13 +35,14 @@ def generate_texts(
 ) -> Iterator[list[Text]]:
     """Rounds of texts until the time is up, or `prompts` is. Those `done` are not made again."""
     tokenizer = target.checkpoint.require_tokenizer("training")
+    intake = Intake(target.checkpoint, target.max_model_len)
     # Long enough for up to five answers to make the text of a later prompt.
     answer_length = target.max_model_len // 8
     writer = (
         None if prompts is not None else PromptWriter(llm, tokenizer, answer_length // 2, generator)
     )
     answered_before = {tuple(text.tokens[: text.prompt_length]) for text in done}
-    remaining = [x for x in prompts or () if tuple(_encode(tokenizer, x)) not in answered_before]
+    remaining = [x for x in prompts or () if tuple(_encode(intake, x)) not in answered_before]
     generator.shuffle(remaining)
     earlier: list[tuple[str, str]] = []
     deadline, count = time.monotonic() + seconds, _FIRST_ROUND
@@ -48,7 +50,7 @@ def generate_texts(
         started = time.monotonic()
         chats: list[Any] = writer.write(count, earlier) if writer else remaining[:count]
         del remaining[:count]
-        encoded = [_encode(tokenizer, chat) for chat in chats]
+        encoded = [_encode(intake, chat) for chat in chats]
         params = [
             SamplingParams(
                 max_tokens=answer_length,
@@ -75,12 +77,10 @@ def generate_texts(
         log.warning("the time for answering prompts ran out", unanswered=len(remaining))
 
 
-def _encode(tokenizer: Any, prompt: FilePrompt) -> list[int]:
-    if isinstance(prompt, str) and not tokenizer.chat_template:
-        return tokenizer.encode(prompt, verbose=False)
-    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def _encode(intake: Intake, prompt: FilePrompt) -> list[int]:
+    if isinstance(prompt, str) and intake.checkpoint.tokenizer.chat_template:
+        prompt = [{"role": "user", "content": prompt}]
     try:
-        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template is the model's own program, and may raise anything
-        raise SpecframeError(f"the chat template refused a prompt: {error}") from None
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return intake.encode(prompt, is_chat=not isinstance(prompt, str))
+    except SpecframeError as error:
+        raise SpecframeError(f"cannot train on a prompt: {error}") from None
