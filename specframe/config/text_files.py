@@ -6,12 +6,12 @@ from pathlib import Path
 from specframe.errors import SpecframeError
 
 
-def read_text(path: Path, max_bytes: int | None = None) -> str:
+def read_text(path: Path, max_bytes: int) -> str:
     """UTF-8, or UTF-16 with a byte order mark, with any line endings."""
     try:
         with path.expanduser().open("rb") as file:
-            raw = file.read(-1 if max_bytes is None else max_bytes + 1)
-        if max_bytes is not None and len(raw) > max_bytes:
+            raw = file.read(max_bytes + 1)
+        if len(raw) > max_bytes:
             raise SpecframeError(f"{path} is larger than the limit of {max_bytes:,} bytes")
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from specframe.config.text_files import read_text
 from specframe.errors import SpecframeError, first_line
 from specframe.models.checkpoint import read_json
 from specframe.train.corpus import Text
@@ -22,6 +21,7 @@ class RunFolder:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         """`identity` holds the settings that a resumed run must share with the first."""
         self.path, self._training = path, path / "training"
+        self._state = self._training / "state.pt"
         self._manifest = {"version": FORMAT_VERSION, **identity}
         manifest = self._training / "run.json"
         if manifest.exists():
@@ -39,7 +39,7 @@ class RunFolder:
 
     def load_texts(self) -> tuple[list[Text], float]:
         """The texts so far, and the seconds spent on them."""
-        rounds = [json.loads(read_text(path)) for path in self._round_files()]
+        rounds = [read_json(path) for path in self._round_files()]
         texts = [Text(*text) for each in rounds for text in each["texts"]]
         return texts, sum(each["seconds"] for each in rounds)
 
@@ -49,19 +49,21 @@ class RunFolder:
         name = f"texts-{len(self._round_files()):05}.json"
         _write_json(self._training / name, {"seconds": seconds, "texts": texts}, indent=None)
 
-    def load_state(self) -> dict[str, Any] | None:
-        path = self._training / "state.pt"
+    @property
+    def has_state(self) -> bool:
+        return self._state.exists()
+
+    def load_state(self) -> dict[str, Any]:
+        path = self._state
         try:
-            return (
-                torch.load(path, map_location="cpu", weights_only=True) if path.exists() else None
-            )
+            return torch.load(path, map_location="cpu", weights_only=True)
         except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
             raise SpecframeError(
                 f"{path} is damaged ({first_line(error)}); delete it to train on the same texts"
             ) from None
 
     def save_state(self, state: dict[str, Any]) -> None:
-        _write_atomically(self._training / "state.pt", lambda path: torch.save(state, path))
+        _write_atomically(self._state, lambda path: torch.save(state, path))
 
     def save_head(self, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
         stored = {

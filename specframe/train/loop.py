@@ -50,7 +50,8 @@ class Trainer:
         head.to(self._device).prepare(teacher)
         self._optimiser = Optimiser(head, options.learning_rate)
         self._steps, self._seconds = 0, 0.0
-        if state := folder.load_state():
+        if folder.has_state:
+            state = folder.load_state()
             head.load_state_dict(state["head"])
             self._optimiser.restore(state["optimiser"])
             self._steps, self._seconds = state["steps"], state["seconds"]

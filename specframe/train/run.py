@@ -50,7 +50,7 @@ def train_head(options: TrainingOptions) -> float:
 
     budget = 60 * options.minutes
     # Once training has begun the texts are fixed: the held-out ones and the draft ids rest on them.
-    if folder.load_state() is None:
+    if not folder.has_state:
         _make_texts(target, prompts, budget * _SHARE_OF_TIME_FOR_TEXTS, folder, options)
         gc.collect()  # the engine, and its KV pool with it
     texts, seconds_spent = folder.load_texts()
