@@ -37,7 +37,7 @@ class UselessDrafter(TokenDrafter):
         return [0] * k
 
 
-def small_lineup(model: str, options: BenchOptions, with_fixed: bool = True) -> list[Entrant]:
+def small_lineup(model: str, options: BenchOptions, with_good: bool) -> list[Entrant]:
     def entry(speculative: dict[str, Any], drafter: TokenDrafter | None = None) -> Entry:
         arguments = {"model": model, "speculative_config": speculative}
         return Entry(load_settings(None, arguments), drafter)
@@ -52,16 +52,16 @@ def small_lineup(model: str, options: BenchOptions, with_fixed: bool = True) -> 
             "useless head": entry({"method": "eagle3", "model": folder}),
             "useless TokenDrafter": entry({}, UselessDrafter()),
         }
-        if not with_fixed:  # shows what verifying four drafts costs
+        if not with_good:  # shows what verifying four drafts costs
             entries["useless TokenDrafter, fixed 4"] = entry({"adaptive": False}, UselessDrafter())
-        for name, keys in LENGTHS.items() if with_fixed else ():
+        for name, keys in LENGTHS.items() if with_good else ():
             entries[f"good, {name}"] = entry({"method": "eagle3", "model": str(HEAD)} | keys)
         return line_up(entries, options)
 
 
-def large_lineup(options: BenchOptions) -> list[Entrant]:
+def large_lineup(options: BenchOptions, with_good: bool) -> list[Entrant]:
     entries = {"useless head": large_entry(EAGLE3, 0.0, max_model_len=2048)}
-    for name, keys in LENGTHS.items():
+    for name, keys in LENGTHS.items() if with_good else ():
         entries[f"good, {name}"] = large_entry(EAGLE3 | keys, GOOD_RATE, max_model_len=2048)
     return line_up(entries, options)
 
@@ -81,11 +81,11 @@ def main() -> None:
 
     common = {"concurrency": args.concurrency, "sample": args.sample}
     if args.large:
-        entrants = large_lineup(BenchOptions(context=1024, max_tokens=64, **common))
+        options = BenchOptions(context=1024, max_tokens=64, **common)
+        entrants = large_lineup(options, not args.only_useless)
     else:
         options = BenchOptions(prompts=args.questions, **common)
         entrants = small_lineup(args.model, options, not args.only_useless)
-    entrants = [x for x in entrants if not (args.only_useless and x.name.startswith("good"))]
     with without_prefill(entrants) if args.large else contextlib.nullcontext():
         results = [each for level in args.concurrency for each in race(entrants, level, False)]
     report.print_tables(results, report.describe_machine(entrants[0].target))

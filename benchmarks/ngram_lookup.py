@@ -7,6 +7,7 @@ timed if there is one, searches the whole request inside a CUDA graph.
 """
 
 import random
+import statistics
 import time
 
 import torch
@@ -30,7 +31,7 @@ def on_host(size: int) -> float:
         pool.extend(document, tokens)
         pool.continue_document(document, 4)
         times.append(time.perf_counter() - started)
-    return 1e6 * sorted(times)[STEPS // 2]
+    return 1e6 * statistics.median_high(times)
 
 
 def on_gpu(size: int) -> float:

@@ -20,8 +20,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from specframe import LLM, SamplingParams
+from specframe import LLM, Checkpoint, SamplingParams
 from specframe.config.prompt_files import read_prompts
+from specframe.config.settings import load_settings
 
 CONCURRENCY, ROUNDS, HISTORY_TOKENS = 64, 3, 2000
 SETTINGS = {"max_num_seqs": CONCURRENCY, "num_pages": 8192, "enable_prefix_caching": False}
@@ -107,15 +108,17 @@ async def turns(port: int, tokenizer: Any, questions: list[str]) -> None:
 
 
 def main(kind: str, config: Path, questions: list[str]) -> None:
+    if kind == "turns":
+        tokenizer = Checkpoint(load_settings(config, {}).engine.model).tokenizer
+        with serving(config) as port:
+            asyncio.run(turns(port, tokenizer, questions))
+        return
     llm = LLM.from_config(config, **SETTINGS)
-    with serving(config, **(SETTINGS if kind == "throughput" else {})) as port:
-        if kind == "turns":
-            asyncio.run(turns(port, llm._intake.checkpoint.tokenizer, questions))
-        else:
-            print("warming up")
-            throughput(llm, port, questions, rounds=1)
-            print("measuring")
-            throughput(llm, port, questions)
+    with serving(config, **SETTINGS) as port:
+        print("warming up")
+        throughput(llm, port, questions, rounds=1)
+        print("measuring")
+        throughput(llm, port, questions)
 
 
 if __name__ == "__main__":
