@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def bench(
-    model: Annotated[str | None, Option(help="A hub name or a folder.")] = None,
+    model: flags.Model = None,
     config: Annotated[list[Path] | None, Option(help="A config file to time. Repeatable.")] = None,
     method: Annotated[
         list[str] | None, Option(help="A mode to time as it comes. Repeatable.")

@@ -1,5 +1,6 @@
 """When the drafters that were switched off read their backlog."""
 
+import itertools
 from collections.abc import Sequence
 
 from specframe.engine.backlog import Backlog
@@ -29,9 +30,12 @@ class CatchUp:
 
     def capture_graphs(self, token_budget: int) -> None:
         """On padding alone. Left to their first use, they would stall a batch at each size."""
-        for size in reversed(self._buckets.sizes) if self._graphs else ():
-            for width in reversed(_GRAPH_WIDTHS):
-                for _ in ("compile", "capture") if size * width <= token_budget else ():
+        if self._graphs is None:
+            return
+        shapes = itertools.product(reversed(self._buckets.sizes), reversed(_GRAPH_WIDTHS))
+        for size, width in shapes:
+            if size * width <= token_budget:
+                for _ in ("compile", "capture"):
                     self._read([], size, width)
 
     def prepare(self, plan: Plan, running: Sequence[Request]) -> bool:

@@ -16,7 +16,7 @@ from specframe.engine.output import OutputBuilder, StopRules
 from specframe.engine.request import Request
 from specframe.errors import SpecframeError, first_line
 from specframe.models.checkpoint import Checkpoint
-from specframe.sampling.params import SamplingParams, kernel_request
+from specframe.sampling.params import SamplingParams, constraints, kernel_request
 
 if TYPE_CHECKING:
     from specframe.sampling.grammar import GrammarCompiler
@@ -39,7 +39,7 @@ class Intake:
     def prepare(self, prompt: object, params: SamplingParams, *, is_chat: bool) -> Request:
         """Raises for bad parameters. A prompt that cannot run gives a request that has failed."""
         self._check_params(params)
-        is_constrained = (params.json_schema, params.regex, params.grammar) != (None, None, None)
+        is_constrained = bool(constraints(params))
         grammar = self._grammars.compile(params) if is_constrained else None
         try:
             tokens, problem = self._checked(self.encode(prompt, is_chat=is_chat)), None

@@ -107,10 +107,8 @@ class OutputBuilder:
             if found := [start for start in starts if start >= 0]:
                 self._texts.append(text[: min(found)])
                 return True
-        safe = len(text)
-        if stops:
-            could_stop = (n for n in range(safe) if any(s.startswith(text[n:]) for s in stops))
-            safe = next(could_stop, safe)
+        could_stop = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops))
+        safe = next(could_stop, len(text))
         self._texts.append(text[:safe])
         self._held = text[safe:]
         return False

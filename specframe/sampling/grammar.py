@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from specframe.errors import SpecframeError
 from specframe.models.checkpoint import Checkpoint
-from specframe.sampling.params import SamplingParams
+from specframe.sampling.params import SamplingParams, constraints
 from specframe.sampling.token_bytes import byte_view, with_literal_text
 
 _STACK_BYTES = 2**28
@@ -76,7 +76,7 @@ class GrammarCompiler:
 
     def compile(self, params: SamplingParams) -> Grammar:
         """Requests in a row often share a grammar, so the last one is kept."""
-        key = repr((params.json_schema, params.regex, params.grammar))
+        key = repr(constraints(params))
         if self._last is None or self._last[0] != key:
             # llguidance recurses on a chain of rules, and would overflow an ordinary stack.
             usual = threading.stack_size(_STACK_BYTES)
@@ -109,7 +109,6 @@ class GrammarCompiler:
         except ValueError as error:
             problem = str(error)
         if problem:
-            options = ("json_schema", "regex", "grammar")
-            option = next(name for name in options if getattr(params, name) is not None)
+            (option,) = constraints(params)
             raise SpecframeError(f"invalid {option}: {problem.strip()}")
         return matcher

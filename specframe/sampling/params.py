@@ -63,9 +63,15 @@ class SamplingParams:
         kernel_request(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
-        if sum(each is not None for each in (self.json_schema, self.regex, self.grammar)) > 1:
+        if len(constraints(self)) > 1:
             raise ValueError("give only one of json_schema, regex and grammar")
         return self
+
+
+def constraints(params: SamplingParams) -> dict[str, object]:
+    """The options of structured output that are set."""
+    options = {name: getattr(params, name) for name in ("json_schema", "regex", "grammar")}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def kernel_request(params: SamplingParams) -> SamplingRequest:

@@ -26,8 +26,8 @@ from specframe.serve import messages
 from specframe.serve.messages import Abort, Admission, Delta, Ending, Submit
 from specframe.serve.scores import Speller
 
-# A chunk costs both processes some 50 microseconds, so under load it carries several steps.
 _LONGEST_REFUSAL = 2000  # characters: that of a grammar can quote all of it
+# A chunk costs both processes some 50 microseconds, so under load it carries several steps.
 _SECONDS_BETWEEN_CHUNKS_PER_REQUEST = 0.0004
 
 

@@ -24,8 +24,8 @@ class Case:
     max_tokens: int
 
     @classmethod
-    def typical(cls, seed: int = 0) -> Self:
-        draw = random.Random(seed).choices
+    def typical(cls) -> Self:
+        draw = random.Random(0).choices
         prompts = [
             draw(_FEW_IDS, k=23),
             draw(range(1, 257), k=9) * 2,

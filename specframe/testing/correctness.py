@@ -62,9 +62,9 @@ def probabilities_match(rig: Rig, case: Case) -> str | None:
             probs[probs > probs[token]].sum() + probs[:token][probs[:token] == probs[token]].sum()
         )
         quantiles.append(float(ahead + jitter.random() * probs[token]))
-    count = max(len(quantiles), 1)
-    gaps = (torch.tensor(sorted(quantiles)) - (torch.arange(len(quantiles)) + 0.5) / count).tolist()
-    worst = max(gaps, key=abs, default=0)
+    count = len(quantiles)
+    gaps = (torch.tensor(sorted(quantiles)) - (torch.arange(count) + 0.5) / count).tolist()
+    worst = max(gaps, key=abs)
     if abs(worst) * math.sqrt(count) < _KOLMOGOROV_LIMIT:
         return None
     lean = "likelier" if worst < 0 else "rarer"
