@@ -36,7 +36,7 @@ def generate_texts(
     """Rounds of texts until the time is up, or `prompts` is. Those `done` are not made again."""
     tokenizer = target.checkpoint.require_tokenizer("training")
     intake = Intake(target.checkpoint, target.max_model_len)
-    # Long enough for up to five answers to make the text of a later prompt.
+    # Long enough for up to four answers to make the text of a later prompt.
     answer_length = target.max_model_len // 8
     writer = (
         None if prompts is not None else PromptWriter(llm, tokenizer, answer_length // 2, generator)
@@ -44,7 +44,7 @@ def generate_texts(
     answered_before = {tuple(text.tokens[: text.prompt_length]) for text in done}
     remaining = [x for x in prompts or () if tuple(_encode(intake, x)) not in answered_before]
     generator.shuffle(remaining)
-    earlier: list[tuple[str, str]] = []
+    earlier: list[str] = []
     deadline, count = time.monotonic() + seconds, _FIRST_ROUND
     while count > 0 and (writer or remaining):
         started = time.monotonic()
@@ -59,15 +59,13 @@ def generate_texts(
             )
             for _ in chats
         ]
-        answered = list(zip(chats, encoded, params, llm.generate(encoded, params), strict=True))
+        answered = list(zip(encoded, params, llm.generate(encoded, params), strict=True))
         if not writer and (errors := [output.error for *_, output in answered if output.error]):
             log.warning("prompts were left out", count=len(errors), first_cause=errors[0])
-        if writer:
-            short = [each for each in answered if len(each[1]) < answer_length]
-            earlier = [(chat[0]["content"], output.text) for chat, *_, output in short]
+        earlier = [output.text for ids, _, output in answered if len(ids) < answer_length]
         yield [
             Text(ids + output.token_ids, len(ids), each.temperature == 0)
-            for _, ids, each, output in answered
+            for ids, each, output in answered
             if not output.error
         ]
         now = time.monotonic()

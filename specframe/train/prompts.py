@@ -1,4 +1,4 @@
-"""Prompts that a chat model writes for itself, by continuing an open user turn."""
+"""Prompts that a chat model writes for itself, by continuing an open user turn or a document."""
 
 import random
 from typing import Any
@@ -10,28 +10,51 @@ from specframe.sampling.params import SamplingParams
 
 # Left to itself a model asks short, general questions. These first words steer it elsewhere.
 _OPENINGS = (
-    *[""] * 10,
-    *("Who", "What", "When", "Where", "Why does", "Write a short story about", "Imagine that"),
-    *("Write a news report about", "Write an encyclopedia article about"),
+    *[""] * 8,
+    *("Who", "What", "When", "Where", "Why does", "who was the", "when did the", "where is the"),
+    *("Write a short story about", "Imagine that", "Pretend that you are", "Write an email to"),
+    *("Write a news report about", "Write an encyclopedia article about", "Explain how"),
     *("Write a Python function that", "Fix the bug in this code:\n```", "Implement a"),
     *("Solve this step by step:", "A shop sells", "A farmer has", "How many", "If Maria has"),
+    *("Tom buys", "There are 24", "Each week, Lisa"),
 )
-# Tasks over a long text, which is one of the model's earlier answers.
+# A model's answers are smooth, and real documents are full of names and figures. A head learns to
+# copy those only from text that has them, which the model writes when outside its chat template.
+_DOCUMENT_OPENINGS = (
+    *("Police said on Tuesday that", "A 34-year-old", "Officials in", "The company said it"),
+    *("The former champion, who", "The club announced", "The actress, 41,", "The president told"),
+    *("Scientists at the University of", "A court has heard how", "Residents of", "In March 19"),
+    *("The film was directed by", "The song was recorded by", "The series premiered on"),
+    *("The battle began when", "The town lies on the", "The novel follows", "The season ended"),
+    *("The disease is caused by", "The act was passed in", "Born in", "Customer reviews\n\n1."),
+)
+_FOREIGN_OPENINGS = (
+    *("Die Regierung hat am Montag", "Nach Angaben der Polizei wurde", "Es ist nicht klar, ob die"),
+    *("Wir haben in den letzten Jahren", "Selon le gouvernement, les", "El presidente dijo que"),
+)
 _TASKS_OVER_A_TEXT = (
     "Summarize the following text.\n\n{text}",
+    "Write a summary: {text}",
     "{text}\n\nGive the main points of this text in a few sentences.",
     "Use this text to answer the question.\n\n{text}\n\nQuestion: {question}",
-    "{text}\n\n{question}",
+    "{text}\n{question}",
+    "{question}\n\n{text}",
     "Rewrite this more simply:\n\n{text}",
+    "List the people, places and dates in this text as JSON.\n\n{text}",
     "Translate into German:\n\n{question}",
-    "Translate into English:\n\n{text}",
+    "Translate into English: {foreign}",
+    "What is this in English?\n{foreign}",
 )
-_SHARE_OVER_A_TEXT = 0.3
+_QUESTION_WORDS = ("Who", "What", "When", "Where", "Why", "How many", "who", "when did", "what is")
+_SHARE_OVER_A_TEXT = 0.45
+_SHARE_OF_TEXTS_FROM_ANSWERS = 0.2
+_TASKS_PER_DOCUMENT = 3
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
 class PromptWriter:
     def __init__(self, llm: LLM, tokenizer: Any, max_tokens: int, generator: random.Random) -> None:
+        """A question takes up to `max_tokens`, and a document twice that."""
         if not tokenizer.chat_template:
             raise SpecframeError(
                 "a model without a chat template cannot write prompts: use --prompts"
@@ -41,28 +64,40 @@ class PromptWriter:
         self._llm, self._tokenizer = llm, tokenizer
         self._max_tokens, self._random = max_tokens, generator
 
-    def write(self, count: int, earlier: list[tuple[str, str]]) -> list[Conversation]:
-        """`earlier` holds (question, answer) pairs to build long prompts from."""
-        choose = self._random.choice
-        prompts = [
-            self._over_a_text(earlier) for _ in range(int(count * _SHARE_OVER_A_TEXT)) if earlier
-        ]
-        openings = [choose(_OPENINGS) for _ in range(count - len(prompts))]
-        starts = [
-            self._tokenizer.encode(self._open_turn + x, add_special_tokens=False) for x in openings
-        ]
-        params = [
-            SamplingParams(
-                max_tokens=self._max_tokens, min_p=0.02, seed=self._random.getrandbits(63)
-            )
-            for _ in starts
-        ]
-        outputs = self._llm.generate(starts, params)
-        prompts += [x + output.text for x, output in zip(openings, outputs, strict=True)]
+    def write(self, count: int, answers: list[str]) -> list[Conversation]:
+        """Some of the long prompts are built from `answers`, the model's earlier ones."""
+        tasks = int(count * _SHARE_OVER_A_TEXT)
+        prompts = self._questions(count - tasks)
+        needed = tasks // _TASKS_PER_DOCUMENT + 1
+        documents = self._documents(_DOCUMENT_OPENINGS, needed, 2 * self._max_tokens)
+        foreign = self._documents(_FOREIGN_OPENINGS, needed // 2 + 1, self._max_tokens // 3 + 1)
+        for _ in range(tasks):
+            from_answers = answers and self._random.random() < _SHARE_OF_TEXTS_FROM_ANSWERS
+            prompts.append(self._task(answers if from_answers else documents, foreign))
         return [[{"role": "user", "content": text.strip()}] for text in prompts if text.strip()]
 
-    def _over_a_text(self, earlier: list[tuple[str, str]]) -> str:
-        chosen = self._random.choices(earlier, k=self._random.randint(1, 5))
-        text = "\n\n".join(answer for _, answer in chosen)
-        question = self._random.choice(chosen)[0]
-        return self._random.choice(_TASKS_OVER_A_TEXT).format(text=text, question=question)
+    def _questions(self, count: int) -> list[str]:
+        openings = self._random.choices(_OPENINGS, k=count)
+        encode = self._tokenizer.encode
+        starts = [encode(self._open_turn + x, add_special_tokens=False) for x in openings]
+        return self._continued(openings, starts, max_tokens=self._max_tokens, min_p=0.02)
+
+    def _documents(self, choices: tuple[str, ...], count: int, length: int) -> list[str]:
+        openings = self._random.choices(choices, k=count)
+        starts = [self._tokenizer.encode(opening) for opening in openings]
+        limits = {"min_tokens": length // 2, "max_tokens": length}
+        return self._continued(openings, starts, **limits, min_p=0.003)
+
+    def _continued(self, openings: list[str], starts: list[list[int]], **options: Any) -> list[str]:
+        params = [SamplingParams(**options, seed=self._random.getrandbits(63)) for _ in starts]
+        outputs = self._llm.generate(starts, params)
+        return [x + output.text for x, output in zip(openings, outputs, strict=True)]
+
+    def _task(self, texts: list[str], foreign: list[str]) -> str:
+        choose, between = self._random.choice, self._random.randint
+        text = choose(("\n\n", "\n", " ")).join(self._random.choices(texts, k=between(1, 4)))
+        words = text.split()
+        first = between(0, max(len(words) - 8, 0))
+        question = " ".join([choose(_QUESTION_WORDS), *words[first : first + between(3, 8)]]) + "?"
+        task = choose(_TASKS_OVER_A_TEXT)
+        return task.format(text=text, question=question, foreign=choose(foreign))
