@@ -8,6 +8,7 @@ from specframe.contract.context import DraftContext, Target
 from specframe.contract.drafter import Drafter
 from specframe.contract.resources import RequestInfo, ResourceManager
 from specframe.contract.step_data import DraftBatch, Drafts, PagedRows, StepOutcome
+from specframe_kernels.decoder.moves import copy_rows, take_rows
 
 
 class HiddenStateManager(ResourceManager):
@@ -54,10 +55,10 @@ class RecurrentDrafter(Drafter):
 
     def run(self, outcome: StepOutcome) -> None:
         states = self.advance(outcome.next_tokens, self.states_from_target(outcome), outcome.rows)
-        self.states[outcome.slots] = states.index_select(0, outcome.last_rows)
+        copy_rows(self.states, outcome.slots, states, outcome.last_rows)
 
     def draft(self, batch: DraftBatch) -> Drafts:
-        states = self.states.index_select(0, batch.slots)
+        states = take_rows(self.states, batch.slots)
         drafts = batch.sample(self.logits(states), target_ids=self.target_ids)
         for offset in range(batch.k - 1):
             states = self.advance(drafts.tokens[:, -1], states, batch.rows(offset))

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from specframe_kernels import SamplingBatchInfo, sample_tokens, token_probabilities
+from specframe_kernels.decoder.moves import take_cells
+from specframe_kernels.decoder.pointwise import side_by_side
 from specframe_kernels.decoder.rows import PagedRows as PagedRows
 from specframe_kernels.decoder.spread import spread_logits
 
@@ -73,7 +75,7 @@ class DraftBatch:
             return Drafts(tokens, probs=probs)
         if probs is not None and earlier.probs is not None:
             probs = torch.cat([earlier.probs, probs], dim=1)
-        return Drafts(torch.cat([earlier.tokens, tokens], dim=1), earlier.counts, probs)
+        return Drafts(side_by_side([earlier.tokens, tokens]), earlier.counts, probs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +102,7 @@ class StepOutcome:
     @property
     def next_tokens(self) -> torch.Tensor:
         """[T]: the token that truly follows each row, be it from the prompt or just emitted."""
-        return self._token_table[self.rows.slots, self.rows.positions + 1]
+        return take_cells(self._token_table[:, 1:], self.rows.slots, self.rows.positions)
 
     @property
     def last_rows(self) -> torch.Tensor:

@@ -10,6 +10,7 @@ from specframe.contract.context import Target
 from specframe.engine.request import Request
 from specframe.engine.scheduler import PageGrant
 from specframe_kernels import SamplingPools
+from specframe_kernels.decoder.moves import take_cells
 from specframe_kernels.decoder.rows import PagedRows, RowGroup
 from specframe_kernels.decoder.sequences import Sequences
 from specframe_kernels.launch import upload
@@ -64,7 +65,7 @@ class SlotState:
         return PagedRows(slots, positions, groups, self.page_table, self.page_size)
 
     def rows_after_last_token(self, slots: torch.Tensor, offset: int, width: int) -> PagedRows:
-        positions = self.sequences.lengths.index_select(0, slots) + (offset - 1)
+        positions = take_cells(self.sequences.lengths, slots, plus=offset - 1)
         group = self.uniform_group(len(slots), width)
         if width > 1:
             steps = torch.arange(width, dtype=torch.int32, device=self.device)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 
 from specframe.models.architecture import kv_shape_of
 from specframe.models.checkpoint import Checkpoint
@@ -12,6 +11,7 @@ from specframe.models.layers import DecoderLayer, Stream
 from specframe.models.linear import Linear
 from specframe.models.loader import LayerLoader
 from specframe.models.model import CausalModel, ModelOutput, join_taps
+from specframe_kernels.decoder.moves import take_rows
 from specframe_kernels.decoder.rows import PagedRows
 
 
@@ -42,7 +42,7 @@ class Decoder(CausalModel):
         load.refuse_unread("lm_head.", "model.norm.", *(f"{prefix}." for prefix in prefixes))
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return F.embedding(tokens, self._embedding)
+        return take_rows(self._embedding, tokens)
 
     def forward(
         self,

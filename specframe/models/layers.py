@@ -6,7 +6,7 @@ import torch
 
 from specframe.models.linear import Linear
 from specframe_kernels.decoder.attention import paged_attention
-from specframe_kernels.decoder.pointwise import add_rms_norm
+from specframe_kernels.decoder.pointwise import add_rms_norm, side_by_side
 from specframe_kernels.decoder.rotary import HeadNorms, rotate_and_cache
 from specframe_kernels.decoder.rows import PagedRows
 
@@ -29,6 +29,19 @@ class Norm:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """(the norm of the sum, the sum)."""
         return add_rms_norm(update, residual, self.weight, self.eps)
+
+
+@dataclass(frozen=True)
+class JoinedNorms:
+    gains: torch.Tensor  # [parts, width]
+    eps: float
+
+    def __call__(self, *parts: torch.Tensor) -> torch.Tensor:
+        count, width = self.gains.shape
+        if [part.shape for part in parts] != [(len(parts[0]), width)] * count:
+            shapes = [list(part.shape) for part in parts]
+            raise ValueError(f"these norms take {count} tensors of [T, {width}], not {shapes}")
+        return side_by_side(parts, self.gains, self.eps)
 
 
 @dataclass(frozen=True, kw_only=True)

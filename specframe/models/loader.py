@@ -9,7 +9,7 @@ import torch
 from specframe.errors import SpecframeError
 from specframe.models.architecture import Architecture, is_native, rotary_angles
 from specframe.models.checkpoint import Checkpoint
-from specframe.models.layers import Attention, DecoderLayer, FeedForward, Norm, Stream
+from specframe.models.layers import Attention, DecoderLayer, FeedForward, JoinedNorms, Norm, Stream
 from specframe.models.linear import Linear
 from specframe_kernels.decoder.rotary import HeadNorms
 from specframe_kernels.decoder.rows import PagedRows
@@ -47,6 +47,11 @@ class LayerLoader:
     def norm(self, name: str, width: int | None = None) -> Norm:
         weight = self.tensor(f"{name}.weight", width or self._config.hidden_size)
         return Norm(weight, self._config.rms_norm_eps)
+
+    def joined_norms(self, *names: str, width: int | None = None) -> JoinedNorms:
+        """Call it with a [T, width] for each name: their norms side by side, in one launch."""
+        gains = torch.stack([self.norm(name, width).weight for name in names])
+        return JoinedNorms(gains, self._config.rms_norm_eps)
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         return self._stacked({name: outputs}, inputs, has_bias=False)

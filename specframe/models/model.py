@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from specframe.contract.metadata import KVShape
+from specframe_kernels.decoder.pointwise import side_by_side
 from specframe_kernels.decoder.rows import PagedRows
 
 
@@ -42,4 +43,4 @@ class CausalModel(ABC):
 def join_taps(streams: dict[int, torch.Tensor], layers: Sequence[int]) -> torch.Tensor | None:
     if len(layers) == 1:
         return streams[layers[0]]
-    return torch.cat([streams[index] for index in layers], dim=1) if layers else None
+    return side_by_side([streams[index] for index in layers]) if layers else None

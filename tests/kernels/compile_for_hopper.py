@@ -15,6 +15,7 @@ from specframe_kernels import launch
 from specframe_kernels.decoder import (
     attention,
     backlog,
+    moves,
     offers,
     pointwise,
     product,
@@ -81,6 +82,12 @@ def call_decoder_ops():
     hidden = torch.zeros(2, 576, dtype=torch.bfloat16)
     pointwise.add_rms_norm(hidden, hidden, hidden[0], 1e-5)
     pointwise.silu_and_multiply(hidden)
+    pointwise.side_by_side([hidden, hidden], hidden, 1e-5)
+    pointwise.side_by_side([integers(2, 3).long(), integers(2, 1)])
+    moves.take_rows(hidden, integers(2))
+    moves.copy_rows(hidden, integers(2), hidden, integers(2).long())
+    moves.take_cells(integers(2, 9), integers(2), integers(2))
+    moves.take_cells(integers(2), integers(2), plus=3)
     table = sequences.Sequences(integers(1, 9), integers(1), integers(1))
     sequences.gather_candidates(table, integers(1), integers(1, 4), VOCAB)
     verdict = kernels.Verdict(integers(1, 5), integers(1), integers(1).bool())

@@ -8,8 +8,9 @@ from specframe_kernels import Verdict
 from specframe_kernels.decoder import attention
 from specframe_kernels.decoder.attention import paged_attention
 from specframe_kernels.decoder.backlog import store_states
+from specframe_kernels.decoder.moves import copy_rows, take_cells, take_rows
 from specframe_kernels.decoder.offers import NO_ORIGIN, offer_drafts
-from specframe_kernels.decoder.pointwise import add_rms_norm, silu_and_multiply
+from specframe_kernels.decoder.pointwise import add_rms_norm, side_by_side, silu_and_multiply
 from specframe_kernels.decoder.product import matrix_product
 from specframe_kernels.decoder.rotary import HeadNorms, rotate_and_cache
 from specframe_kernels.decoder.rows import PagedRows, RowGroup
@@ -125,9 +126,36 @@ def test_norm_and_activation_equal_their_twins(dtype, width):
             *add_rms_norm(update, residual, weight, 1e-5),
             *add_rms_norm(update, None, weight, 1e-5),
             silu_and_multiply(update),
+            joined := side_by_side([update, residual], torch.stack([weight, -weight]), 1e-5),
+            *add_rms_norm(update, joined[:, width:], weight, 1e-5),
         )
 
     assert_close(*on_both(run))
+
+
+@pytest.mark.parametrize("width", [1, 6, 1100])
+def test_moving_rows_equals_indexing(backend, width):
+    table = torch.randn(7, width, device=backend.device)
+    ids = torch.randint(7, (130, 3), dtype=torch.int32, device=backend.device)
+    assert torch.equal(take_rows(table, ids[:, 1]), table[ids[:, 1]])
+    assert torch.equal(take_rows(table, ids), table[ids])
+
+    destination = torch.zeros_like(table)
+    copy_rows(destination, backend.tensor([4, 0]), table, backend.tensor([6, 2], torch.int64))
+    assert torch.equal(destination[[4, 0]], table[[6, 2]])
+    assert not destination[[1, 2, 3, 5, 6]].any()
+
+    rows, columns = ids[:, 0].contiguous(), ids[:, 1] % 2
+    assert torch.equal(take_cells(ids[:, 1:], rows, columns), ids[rows, columns + 1])
+    assert torch.equal(take_cells(rows, columns, plus=-1), rows[columns] - 1)
+    for parts in ([table[:, 1:], table, table[:, ::2]], [ids.long(), ids[:, :1]]):
+        assert torch.equal(side_by_side(parts), torch.cat(parts, dim=1))
+
+
+def test_a_row_outside_the_table_is_never_read():
+    table = torch.arange(12.0, device=TRITON.device).view(4, 3)[1:3]
+    with TRITON.active():
+        assert torch.equal(take_rows(table, TRITON.tensor([-1, 2])), table)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,11 +1,14 @@
-"""Residual add with RMS norm, and the gated activation."""
+"""Work on each row alone: RMS norms, joining rows, and the gated activation."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses_triton
+from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch, uses_triton
 
 _ACTIVATIONS_PER_PROGRAM = 1024
 
@@ -17,29 +20,51 @@ def rms_norm_twin(hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> tor
 def add_rms_norm(
     update: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """(norm(update + residual), update + residual) for contiguous [T, H] inputs."""
+    """(norm(update + residual), update + residual) for [T, H], with `update` contiguous."""
     if not uses_triton(update):
         total = update if residual is None else update + residual
         return rms_norm_twin(total, weight, eps), total
     rows, width = update.shape
     normed = torch.empty_like(update)
     total = update if residual is None else torch.empty_like(update)
-    padded = triton.next_power_of_2(width)
-    launch(
-        _add_rms_norm_kernel,
-        (rows,),
-        *(update, residual, weight, normed, total, eps),
-        WIDTH=width,
-        PADDED=padded,
-        num_warps=min(max(padded // 256, 1), 16),
-    )
+    stride = 0 if residual is None else residual.stride(0)
+    arguments = (update, residual, stride, weight, normed, total, eps)
+    launch(_add_rms_norm_kernel, (rows,), *arguments, WIDTH=width, **_one_row_a_program(width))
     return normed, total
+
+
+def side_by_side(
+    parts: Sequence[torch.Tensor], gains: torch.Tensor | None = None, eps: float = 0.0
+) -> torch.Tensor:
+    """[T, any width] each, joined. With `gains` [parts, width], each has its own RMS norm first."""
+    if not uses_triton(parts[0]):
+        if gains is not None:
+            parts = [rms_norm_twin(*pair, eps) for pair in zip(parts, gains, strict=True)]
+        return torch.cat(list(parts), dim=1)
+    parts = tuple(part if part.stride(1) == 1 else part.contiguous() for part in parts)
+    widths, strides = zip(*((part.shape[1], part.stride(0)) for part in parts), strict=True)
+    out = parts[0].new_empty(len(parts[0]), sum(widths))
+    arguments = (out, out.shape[1], parts, widths, strides, gains, eps)
+    launch(_join_kernel, (len(out), len(parts)), *arguments, **_one_row_a_program(max(widths)))
+    return out
+
+
+def _one_row_a_program(width: int) -> dict[str, Any]:
+    padded = max(triton.next_power_of_2(width), 32)
+    return {"PADDED": padded, "num_warps": min(max(padded // 256, 1), 16)}
+
+
+@triton.jit
+def _normed(values: Tile, gain: Tile, width: Scalar, eps: Scalar) -> Tile:
+    unit = values * tl.rsqrt(tl.sum(values * values) / width + eps)
+    return unit.to(gain.dtype).to(tl.float32) * gain.to(tl.float32)
 
 
 @triton.jit
 def _add_rms_norm_kernel(
     update: Pointer,
     residual: Pointer,
+    residual_stride: Scalar,
     weight: Pointer,
     normed: Pointer,
     total: Pointer,
@@ -50,16 +75,42 @@ def _add_rms_norm_kernel(
 ) -> None:
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
-    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64)
+    cells = row * WIDTH + columns
     gain = tl.load(weight + columns, mask=inside, other=0.0)
     await_inputs(PDL)
     values = tl.load(update + cells, mask=inside, other=0.0).to(tl.float32)
     if residual is not None:
-        values += tl.load(residual + cells, mask=inside, other=0.0).to(tl.float32)
+        values += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
         tl.store(total + cells, values.to(gain.dtype), mask=inside)
         values = values.to(gain.dtype).to(tl.float32)
-    unit = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(normed + cells, unit.to(gain.dtype).to(tl.float32) * gain.to(tl.float32), mask=inside)
+    tl.store(normed + cells, _normed(values, gain, WIDTH, eps), mask=inside)
+
+
+@triton.jit
+def _join_kernel(
+    out: Pointer,
+    out_width: Scalar,
+    parts: tl.tuple,
+    widths: tl.tuple,
+    strides: tl.tuple,
+    gains: Pointer,
+    eps: Scalar,
+    PADDED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    places = columns
+    for index in tl.static_range(len(parts)):
+        if index == tl.program_id(1):
+            inside = columns < widths[index]
+            values = tl.load(parts[index] + row * strides[index] + columns, mask=inside, other=0)
+            if gains is not None:
+                gain = tl.load(gains + places, mask=inside, other=0.0)
+                values = _normed(values.to(tl.float32), gain, widths[index], eps)
+            tl.store(out + row * out_width + places, values, mask=inside)
+        places += widths[index]
 
 
 def silu_and_multiply(gate_up: torch.Tensor) -> torch.Tensor:

@@ -29,14 +29,12 @@ class Eagle3Drafter(RecurrentDrafter):
         num_taps, tap_width = len(layout.tapped_layers), target.config.hidden_size
         fc_inputs = num_taps * tap_width
         self._input_norm = load.norm("input_norm", fc_inputs) if layout.norm_before_fc else None
-        self._tap_norms = [
-            load.norm(f"fc_norm.{index}", tap_width) for index in range(num_taps * layout.fc_norm)
-        ]
+        names = [f"fc_norm.{index}" for index in range(num_taps)]
+        self._tap_norms = load.joined_norms(*names, width=tap_width) if layout.fc_norm else None
         self._fc = load.linear("fc", width, fc_inputs)
 
         first, *later = layout.prefixes
-        self._embedding_norm = load.norm(f"{first}.input_layernorm")
-        self._hidden_norm = load.norm(f"{first}.hidden_norm")
+        self._first_norms = load.joined_norms(f"{first}.input_layernorm", f"{first}.hidden_norm")
         self._attention = load.attention(first, 0, inputs=2 * width)
         self._feed_forward = load.feed_forward(first)
         self._later_layers = [load.layer(prefix, index) for index, prefix in enumerate(later, 1)]
@@ -59,16 +57,14 @@ class Eagle3Drafter(RecurrentDrafter):
         assert taps is not None
         if self._input_norm is not None:
             taps = self._input_norm(taps)
-        if self._tap_norms:
-            each = zip(self._tap_norms, taps.chunk(len(self._tap_norms), dim=1), strict=True)
-            taps = torch.cat([norm(tap) for norm, tap in each], dim=1)
+        if self._tap_norms is not None:
+            taps = self._tap_norms(*taps.chunk(len(self._layout.tapped_layers), dim=1))
         return self._fc(taps)
 
     def advance(self, tokens: torch.Tensor, states: torch.Tensor, rows: PagedRows) -> torch.Tensor:
         first_cache, *later_caches = self.context.kv_layers
-        normed = self._hidden_norm(states)
-        joined = torch.cat([self._embedding_norm(self._embed(tokens)), normed], dim=1)
-        residual = normed if self._layout.norm_before_residual else states
+        joined = self._first_norms(self._embed(tokens), states)
+        residual = joined[:, states.shape[1] :] if self._layout.norm_before_residual else states
         stream = self._feed_forward(self._attention(joined, rows, first_cache), residual)
         for layer, cache in zip(self._later_layers, later_caches, strict=True):
             stream = layer(stream, rows, cache)
