@@ -9,11 +9,14 @@ from typing import NamedTuple
 # Acceptance is averaged over about so many steps, or fewer if those hold so many proposals. A
 # batch's acceptance falls as its easy requests finish, and a large one shows that at once.
 _STEPS_REMEMBERED, _PROPOSALS_REMEMBERED = 50, 400
+# A position with few recent drafts is taken to be like the one before it, as if by so many drafts.
+# Or one bad stretch would keep the length short, and so keep away the evidence against it.
+_WEIGHT_OF_PREVIOUS_POSITION = 4
 _LEAST_COST_OF_DRAFTING = 1.02  # in plain steps: a lower timing is noise
 _TIMINGS_KEPT = 5
 _STEPS_BETWEEN_FIRST_TRIALS = 4
 _LEAST_STEPS_BETWEEN_TRIALS = 16
-_SHARE_OF_TIME_FOR_TRIALS = 0.005
+_SHARE_OF_TIME_FOR_TRIALS = 0.003
 
 
 def draft_lengths(longest: int) -> list[int]:
@@ -53,6 +56,7 @@ class _Costs:
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS_KEPT))
         self._units: deque[float] = deque(maxlen=_TIMINGS_KEPT)  # seconds for a ratio of 1
         self._last_k: int | None = None
+        self._k_before_last: int | None = None
         self._last_requests = 0
 
     def record(self, requests: int, k: int, seconds: float) -> None:
@@ -62,11 +66,11 @@ class _Costs:
         if self._last_k in (k, None) or not self._units:
             if k in self.ratios or not self.ratios:
                 self._units.append(seconds / self.ratios.setdefault(k, 1.0))
-        else:
+        elif k != self._k_before_last:  # the step back from a trial still pays for it
             self._samples[k].append(seconds / statistics.median(self._units))
             # Noise only ever adds time, so of two middle values the lower is nearer the truth.
             self.ratios[k] = statistics.median_low(self._samples[k])
-        self._last_k, self._last_requests = k, requests
+        self._k_before_last, self._last_k, self._last_requests = self._last_k, k, requests
 
 
 class AdaptiveLength(FixedLength):
@@ -76,7 +80,7 @@ class AdaptiveLength(FixedLength):
         self.lengths = draft_lengths(longest)
         self._costs: dict[int, _Costs] = {}
         # For each draft position: how often it was reached, and kept. Hopeful until seen.
-        self._reached, self._kept = [1.0] * longest, [1.0] * longest
+        self._reached, self._kept = ([float(n == 0) for n in range(longest)] for _ in range(2))
 
     def choose(self, requests: int) -> Choice:
         if not requests:
@@ -116,7 +120,7 @@ class AdaptiveLength(FixedLength):
             reached = going_on if position < k else 0
             going_on -= ending_at[position]
             # Positions not tried fade too, so that one trial can overturn an old verdict.
-            memory = 1 - fading if self._reached[position] > 1 else 1.0
+            memory = 1 - fading if position or self._reached[0] > 1 else 1.0
             self._reached[position] = self._reached[position] * memory + reached
             self._kept[position] = self._kept[position] * memory + going_on
 
@@ -127,8 +131,10 @@ class AdaptiveLength(FixedLength):
         return self._costs[load]
 
     def _expected_tokens(self, k: int) -> float:
-        tokens = survival = 1.0
+        tokens = survival = rate = 1.0
         for position in range(k):
-            survival *= self._kept[position] / self._reached[position]
+            prior = _WEIGHT_OF_PREVIOUS_POSITION if position else 0
+            rate = (self._kept[position] + prior * rate) / (self._reached[position] + prior)
+            survival *= rate
             tokens += survival
         return tokens

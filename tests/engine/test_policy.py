@@ -59,3 +59,22 @@ def test_a_large_batch_is_followed_within_a_few_steps():
 def test_a_lucky_timing_does_not_turn_a_useless_drafter_on():
     chosen = simulate(AdaptiveLength(4), 1, 0.0, cost_per_draft=-0.01)
     assert chosen[0] > 0.85 * chosen.total()
+
+
+def test_a_bad_stretch_at_late_positions_is_forgotten_without_a_trial():
+    policy = AdaptiveLength(4)
+    for _ in range(50):
+        policy.record(1, 4, 1.0, [2])
+    assert policy._expected_tokens(4) < 3.3
+    for _ in range(200):
+        policy.record(1, 2, 1.0, [2])
+    assert policy._expected_tokens(4) > 4.5
+
+
+def test_a_trial_that_slows_the_next_step_does_not_make_drafting_look_cheap():
+    policy, last, trials = AdaptiveLength(4), 0, 0
+    for step in range(6000):
+        k = policy.choose(1).k
+        policy.record(1, k, 1.5 if k else 1.4 if last else 1.0, [0])
+        last, trials = k, trials + (k > 0 and step >= 1000)
+    assert 0 < trials < 50
