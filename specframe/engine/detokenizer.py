@@ -43,7 +43,8 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What is left at the end: replacement characters for bytes that were never completed."""
-        return self._decode(self._window)[self._given :]
+        is_settled = self._settled == len(self._window)
+        return "" if is_settled else self._decode(self._window)[self._given :]
 
     def _shorten(self, text: str) -> str:
         """Give up on all but the last broken bytes, or a long run of them would cost its square."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from specframe.contract.resources import ResourceManager
 from specframe.engine.interrupts import InterruptGuard
 from specframe.engine.launched import Emission, LaunchedStep
 from specframe.engine.output import Piece
@@ -169,15 +170,21 @@ class Engine:
 
     def _notify(self, event: str, request: Request, slot: int) -> None:
         parts, backlog = self.runner.parts, self.runner.backlog
-        if not parts.members:
+        members = [each for each in parts.members if _listens(each.resource_manager, event)]
+        own = [each for each in (*parts.on_host, backlog) if each and _listens(each, event)]
+        if not (members or own):
             return
         info = request.info(slot)
         with torch.inference_mode():  # an abort comes from outside the step
-            for member in parts.members:
+            for member in members:
                 with member.faults.contained(member.resource_manager, event):
                     getattr(member.resource_manager, event)(info)
-            for own in (*parts.on_host, *([backlog] if backlog else [])):
-                getattr(own, event)(info)
+            for each in own:
+                getattr(each, event)(info)
+
+
+def _listens(manager: ResourceManager, event: str) -> bool:
+    return getattr(getattr(manager, event), "__func__", None) is not getattr(ResourceManager, event)
 
 
 def _emit(emission: Emission) -> int:

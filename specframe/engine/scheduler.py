@@ -52,11 +52,15 @@ class Scheduler:
 
     def schedule(self, k: int, decodes_only: bool = False) -> Plan:
         plan = Plan(k=max(min(k, self._token_budget // max(len(self.running), 1) - 1), 0))
+        page_size = self.pages.page_size
         for request in self.running:  # preemption shortens the list from its end
             tenancy = request.held
-            is_prefilled = tenancy.prefilled == tenancy.prefill_end
-            may_go_on = len(request.tokens) + tenancy.steps_in_flight < request.limit
-            if is_prefilled and may_go_on and self._reserve(request, plan):
+            shortest = len(request.tokens) + tenancy.steps_in_flight
+            if tenancy.prefilled < tenancy.prefill_end or shortest >= request.limit:
+                continue
+            # The drafter's rows reach one position further than the target's.
+            reach = shortest + tenancy.drafts_in_flight + plan.k + 1
+            if reach <= len(tenancy.pages) * page_size or self._reserve(request, reach, plan):
                 plan.decodes.append(request)
         if decodes_only and plan.decodes:
             return plan
@@ -103,12 +107,10 @@ class Scheduler:
     def audit(self) -> None:
         self.pages.audit(page for request in self.running for page in request.held.pages)
 
-    def _reserve(self, request: Request, plan: Plan) -> bool:
-        """Pages for all that this step may write. False if the request itself had to give way."""
+    def _reserve(self, request: Request, reach: int, plan: Plan) -> bool:
+        """Pages for `reach` positions. False if the request itself had to give way."""
         tenancy = request.held
-        longest = len(request.tokens) + tenancy.steps_in_flight + tenancy.drafts_in_flight
-        # The drafter's rows reach one position further than the target's.
-        needed = self.pages.pages_for(min(longest + plan.k + 1, request.limit)) - len(tenancy.pages)
+        needed = self.pages.pages_for(min(reach, request.limit)) - len(tenancy.pages)
         while needed > self.pages.num_free:
             self.publish(self.running[-1])
             plan.preempted.append(self.preempt_youngest())
