@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from specframe import LLM, Checkpoint, SamplingParams
+from specframe.bench.run import without_long_collections
 from specframe.config.prompt_files import read_prompts
 from specframe.config.settings import load_settings
 
@@ -71,6 +72,7 @@ async def served_tokens(port: int, chats: list[Any], stream: bool) -> int:
     return sum(await asyncio.gather(*(client() for _ in range(CONCURRENCY))))
 
 
+@without_long_collections()
 def throughput(llm: LLM, port: int, questions: list[str], rounds: int = ROUNDS) -> None:
     chats = [[{"role": "user", "content": question}] for question in questions * 2]
     params = SamplingParams(temperature=0, max_tokens=128)

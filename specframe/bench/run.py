@@ -1,6 +1,8 @@
 """The run itself. Contestants take turns on each wave, so that drift hits them all alike."""
 
+import gc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
@@ -10,6 +12,16 @@ from specframe.bench.contestants import Answer, EngineContestant
 from specframe.bench.lineup import Entrant
 from specframe.bench.results import Result, acceptance_between, summarise
 from specframe.bench.workload import warm_up, waves
+
+
+@contextmanager
+def without_long_collections() -> Iterator[None]:
+    """A full garbage collection can take longer than a wave, and would fall on one contestant."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def race(
@@ -27,12 +39,12 @@ def race(
     indices, console = range(len(waves_of[entrants[0].name])), Console(stderr=True)
     # Redrawn between waves only: a thread of its own would disturb the timing.
     bar: dict[str, Any] = {"auto_refresh": False, "disable": not console.is_terminal}
-    for index in track(
-        indices, f"concurrency {concurrency}", console=console, transient=True, **bar
-    ):
-        first = index % len(entrants)
-        for entrant in [*entrants[first:], *entrants[:first]]:
-            answers[entrant.name].append(entrant.contestant.answer(waves_of[entrant.name][index]))
+    label = f"concurrency {concurrency}"
+    with without_long_collections():
+        for index in track(indices, label, console=console, transient=True, **bar):
+            first = index % len(entrants)
+            for each in [*entrants[first:], *entrants[:first]]:
+                answers[each.name].append(each.contestant.answer(waves_of[each.name][index]))
 
     for entrant in entrants:
         name, after = entrant.name, entrant.contestant.draft_counts()

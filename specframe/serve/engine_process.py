@@ -1,5 +1,6 @@
 """The engine's process. It ends when the HTTP process closes their socket, or dies."""
 
+import gc
 import hashlib
 import os
 import pickle
@@ -188,6 +189,7 @@ def main(connection: socket.socket) -> None:
         runtime = build_runtime(settings.engine, resolve_cascade(settings, None))
         runtime.intake.checkpoint.require_tokenizer("serving")
         loop = _Loop(runtime, connection, inbox)
+        gc.freeze()  # or a full collection would walk torch and transformers, for half a second
         threading.Thread(target=loop.prepare_all, args=(orders,), daemon=True).start()
         slots = runtime.engine.runner.state.padding_slot
         ready = messages.Ready(settings.engine.model, runtime.intake.max_model_len, slots)
