@@ -24,6 +24,7 @@ from specframe_kernels.launch import (
     Tile,
     await_inputs,
     launch,
+    only_if,
     shared_memory_bytes,
     uses_triton,
 )
@@ -33,7 +34,8 @@ _QUERIES = tl.constexpr(64)
 _KEYS = tl.constexpr(64)
 _SHORTEST_SPAN = tl.constexpr(128)
 _SPANS_PER_DOUBLING = tl.constexpr(16)
-_SPANS_PER_FOLD = tl.constexpr(8)
+_SPANS_PER_FOLD = tl.constexpr(16)
+_MOST_SPANS = tl.constexpr(256)  # which cover 67 million positions
 _EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are too
 _PROGRAMS_TO_FILL_THE_GPU = 264  # two for each multiprocessor of an H100 or H200
 _MAX_ROWS_TO_SPLIT = 512  # bounds the memory of the spans' partial results
@@ -111,9 +113,11 @@ def _attend_group(
     shared = (out, partial_sums, partial_terms, spans, group.first_row, rows.positions)
     sizes: dict[str, Any] = {"HEADS": heads, "DIM": head_dim, "PADDED_DIM": padded_dim}
     # Two stages make one buffer of keys and values, since a page is looked up before it is read.
-    # Three buffers hide the memory's latency, and leave room for a second program beside this one.
+    # Buffers hide the memory's latency, and must leave room for other programs beside this one.
     tile_bytes = _KEYS.value * padded_dim * queries.element_size()
-    buffers = min((shared_memory_bytes(queries.device) // tile_bytes - 2) // 2, 3)
+    buffers = min(
+        (shared_memory_bytes(queries.device) // tile_bytes - 2) // 2, 3 if padded_dim <= 64 else 2
+    )
     launch(
         _attention_kernel,
         (requests * tiles, kv_heads, 1 if partial_sums is None else splits),
@@ -127,7 +131,8 @@ def _attend_group(
         **sizes,
     )
     if partial_sums is not None:
-        launch(_fold_kernel, (group.num_rows * heads,), *shared, num_warps=1, **sizes)
+        # Left to save registers, the compiler would wait for some loads before it starts others.
+        launch(_fold_kernel, (group.num_rows * heads,), *shared, num_warps=1, maxnreg=255, **sizes)
 
 
 @triton.jit
@@ -215,10 +220,14 @@ def _attention_kernel(
 
     total = _nothing(_QUERIES, PADDED_DIM)
     span = tl.program_id(2)
+    if partial_sums is None and WINDOW > 0:
+        while _span_start(span + 1) <= begin:
+            span += 1
     while _span_start(span) < end:
         peak, weight, summed = _nothing(_QUERIES, PADDED_DIM)
-        span_end = tl.minimum(_span_start(span + 1), end)
-        for first_key in range(tl.maximum(_span_start(span), begin), span_end, _KEYS):
+        # A program that has all the spans takes them in one loop, so that its loads never pause.
+        stop = end if partial_sums is None else tl.minimum(_span_start(span + 1), end)
+        for first_key in range(tl.maximum(_span_start(span), begin), stop, _KEYS):
             key_position = first_key + tl.arange(0, _KEYS)
             page = tl.load(pages + key_position // PAGE_SIZE, mask=key_position < end, other=0)
             cache_row = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
@@ -239,14 +248,17 @@ def _attention_kernel(
             weight = weight * shrink + tl.sum(weights, axis=1, keep_dims=True)
             summed = tl.dot(weights.to(values.dtype), values, summed * shrink, "ieee")
             peak = new_peak
-        if partial_sums is None:
-            total = _fold(total, (peak, weight, summed))
-        else:
+            if partial_sums is None:  # noqa: SIM102 (decided at compile time, unlike the next)
+                if first_key + _KEYS >= tl.minimum(_span_start(span + 1), end):
+                    total = _fold(total, (peak, weight, summed))
+                    peak, weight, summed = _nothing(_QUERIES, PADDED_DIM)
+                    span += 1
+        if partial_sums is not None:
             cell = (row_head - first_row * HEADS) * spans + span
             tl.store(partial_terms + cell * 2, peak, mask=is_query)
             tl.store(partial_terms + cell * 2 + 1, weight, mask=is_query)
             tl.store(partial_sums + cell * DIM + dims, summed, mask=is_query & (dims < DIM))
-        span += tl.num_programs(2)
+            span += tl.num_programs(2)
     if partial_sums is None:
         tl.store(out + row_head * DIM + dims, total[2] / total[1], mask=is_query & (dims < DIM))
 
@@ -266,30 +278,26 @@ def _fold_kernel(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + first_row + index // HEADS)
+    count = tl.sum((_span_start(tl.arange(0, _MOST_SPANS)) <= position).to(tl.int32))
     await_inputs(PDL)
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    single = tl.zeros([1, 1], tl.int32)
-    peak, weight, summed = _nothing(1, PADDED_DIM)
-    first = 0
-    while _span_start(first) <= position:
+    dims = tl.arange(0, PADDED_DIM)
+    peak, weight, summed = tl.full([], _EMPTY, tl.float32), 0.0, tl.zeros([PADDED_DIM], tl.float32)
+    for first in range(0, count, _SPANS_PER_FOLD):
         # Since rescaling is exact, several spans can be brought to their common maximum at once.
         # Their loads are then all in flight together, and only the additions follow each other.
-        group = first + tl.arange(0, _SPANS_PER_FOLD)[None, :]
-        terms = partial_terms + (index * spans + group) * 2
-        peaks = tl.load(terms, mask=_span_start(group) <= position, other=_EMPTY)
-        common = tl.maximum(peak, tl.max(peaks, axis=1, keep_dims=True))
-        weight, summed, peak = (
-            weight * tl.exp2(peak - common),
-            summed * tl.exp2(peak - common),
-            common,
-        )
+        cell, parts, common = index * spans + first, (), peak
         for step in tl.static_range(_SPANS_PER_FOLD):
-            exists = _span_start(first + step) <= position + single
-            cell = index * spans + first + step
-            share = tl.exp2(tl.load(partial_terms + cell * 2 + single, exists, other=_EMPTY) - peak)
-            weight += share * tl.load(partial_terms + cell * 2 + 1 + single, exists, other=0.0)
-            summed += share * tl.load(
-                partial_sums + cell * DIM + dims, exists & (dims < DIM), other=0.0
+            exists = first + step < count
+            own_peak = tl.load(partial_terms + (cell + step) * 2, exists, _EMPTY)
+            own_weight = tl.load(partial_terms + (cell + step) * 2 + 1, exists, 0.0)
+            sums = tl.load(
+                partial_sums + (cell + step) * DIM + dims, only_if(exists, dims < DIM), 0.0
             )
-        first += _SPANS_PER_FOLD
+            parts += ((own_peak, own_weight, sums),)  # type: ignore[assignment]
+            common = tl.maximum(common, own_peak)
+        shrink = tl.exp2(peak - common)
+        peak, weight, summed = common, weight * shrink, summed * shrink
+        for step in tl.static_range(_SPANS_PER_FOLD):
+            share = tl.exp2(parts[step][0] - peak)
+            weight, summed = weight + share * parts[step][1], summed + share * parts[step][2]
     tl.store(out + (first_row * HEADS + index) * DIM + dims, summed / weight, mask=dims < DIM)

@@ -18,7 +18,7 @@ def take_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """`table[rows]`, for a table [N, width]."""
     if rows.ndim != 1:
         return table[rows]
-    if not _suits_the_kernel(table):
+    if not _can_copy(table):
         return table.index_select(0, rows)
     out = table.new_empty(len(rows), table.shape[1])
     _copy(out, None, table, rows)
@@ -29,7 +29,7 @@ def copy_rows(
     destination: torch.Tensor, to_rows: torch.Tensor, source: torch.Tensor, from_rows: torch.Tensor
 ) -> None:
     """`destination[to_rows] = source[from_rows]`, for contiguous `to_rows`."""
-    if _suits_the_kernel(source, destination) and source.shape[1] == destination.shape[1]:
+    if _can_copy(source, destination) and source.shape[1] == destination.shape[1]:
         _copy(destination, to_rows, source, from_rows)
     else:
         destination[to_rows] = source.index_select(0, from_rows)
@@ -52,7 +52,7 @@ def take_cells(
     return out
 
 
-def _suits_the_kernel(*tables: torch.Tensor) -> bool:
+def _can_copy(*tables: torch.Tensor) -> bool:
     return all(uses_triton(x) and x.ndim == 2 and x.is_contiguous() for x in tables)
 
 
