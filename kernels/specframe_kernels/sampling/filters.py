@@ -73,10 +73,11 @@ def has_filters(reals: Pointer, integers: Pointer, slot: Scalar) -> Scalar:
 
 
 @triton.jit
-def weigh_above(row: Tile, pivot: Scalar, BY_MASS: tl.constexpr) -> tuple[Scalar, Scalar, Scalar]:
-    """The count or mass of the logits above `pivot`, the least of them, and the greatest other.
+def weigh_above(row: Tile, pivot: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    """The count and mass of the logits above `pivot`, the least of them, and the greatest other.
 
     `row` is (its logits, vocabulary size, scratch list, block maxima, maximum, 1 / temperature).
+    The compiler drops the work for results that go unused.
     """
     row_logits, vocab, scratch, maxima, peak, scale = row
     reaches = maxima > pivot
@@ -88,7 +89,7 @@ def weigh_above(row: Tile, pivot: Scalar, BY_MASS: tl.constexpr) -> tuple[Scalar
         swept = _weighed_nothing(swept_ids.shape[0])
         for first_id in range(0, vocab, _BLOCKS_PER_READ * BLOCK):
             logits = load_logits(row_logits, first_id + swept_ids, vocab)
-            swept = _weigh(swept, logits, pivot, peak, scale, BY_MASS)
+            swept = _weigh(swept, logits, pivot, peak, scale)
         result = _totals(swept)
     else:
         places = tl.cumsum(reaches.to(tl.int32), axis=0)
@@ -100,49 +101,47 @@ def weigh_above(row: Tile, pivot: Scalar, BY_MASS: tl.constexpr) -> tuple[Scalar
             place = first + lanes // (BLOCK // 8)
             block = tl.load(scratch + place, mask=place < num_reaching, other=maxima.shape[0])
             ids = (block * BLOCK + lanes % (BLOCK // 8) * 8)[:, None] + within
-            listed = _weigh(
-                listed, load_logits(row_logits, ids, vocab), pivot, peak, scale, BY_MASS
-            )
+            listed = _weigh(listed, load_logits(row_logits, ids, vocab), pivot, peak, scale)
         result = _totals(listed)
-    return result[0], result[1], tl.maximum(result[2], tl.max(tl.where(reaches, LOWEST, maxima)))
+    greatest_other = tl.maximum(result[3], tl.max(tl.where(reaches, LOWEST, maxima)))
+    return result[0], result[1], result[2], greatest_other
 
 
 @triton.jit
 def _weighed_nothing(LANES: tl.constexpr) -> Tile:
     zeros = tl.zeros([LANES], tl.float32)
-    return zeros, zeros + float("inf"), zeros - float("inf")
+    return zeros, zeros, zeros + float("inf"), zeros - float("inf")
 
 
 @triton.jit
-def _weigh(
-    so_far: Tile, values: Tile, pivot: Scalar, peak: Scalar, scale: Scalar, BY_MASS: tl.constexpr
-) -> Tile:
+def _weigh(so_far: Tile, values: Tile, pivot: Scalar, peak: Scalar, scale: Scalar) -> Tile:
     above = values > pivot
-    each = relative_mass(values, peak, scale) if BY_MASS else 1.0
     return (
-        so_far[0] + tl.sum(tl.where(above, each, 0.0), axis=1),
-        tl.minimum(so_far[1], tl.min(tl.where(above, values, float("inf")), axis=1)),
-        tl.maximum(so_far[2], tl.max(tl.where(above, LOWEST, values), axis=1)),
+        so_far[0] + tl.sum(tl.where(above, 1.0, 0.0), axis=1),
+        so_far[1] + tl.sum(tl.where(above, relative_mass(values, peak, scale), 0.0), axis=1),
+        tl.minimum(so_far[2], tl.min(tl.where(above, values, float("inf")), axis=1)),
+        tl.maximum(so_far[3], tl.max(tl.where(above, LOWEST, values), axis=1)),
     )
 
 
 @triton.jit
-def _totals(lanes: Tile) -> tuple[Scalar, Scalar, Scalar]:
-    return tl.sum(lanes[0]), tl.min(lanes[1]), tl.max(lanes[2])
+def _totals(lanes: Tile) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    return tl.sum(lanes[0]), tl.sum(lanes[1]), tl.min(lanes[2]), tl.max(lanes[3])
 
 
 @triton.jit
 def narrow(
     row: Tile, low: Scalar, high: Scalar, pivot: Scalar, goal: Scalar, BY_MASS: tl.constexpr
-) -> tuple[Scalar, Scalar, Scalar]:
-    """Move one end of the bracket past `pivot`, for `low <= pivot < high`; also give its weight.
+) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    """Move an end of the bracket past `pivot`, which is in it; also give the count and mass above.
 
     The cutoff sought is the greatest logit such that it and those above it weigh at least `goal`.
     """
-    weight, least_above, greatest_other = weigh_above(row, pivot, BY_MASS)
+    count, mass, least_above, greatest_other = weigh_above(row, pivot)
+    weight = mass if BY_MASS else count
     low = tl.where(weight >= goal, tl.minimum(least_above, high), low)
     high = tl.where(weight >= goal, high, tl.maximum(greatest_other, low))
-    return low, tl.where(weight == goal, low, high), weight
+    return low, tl.where(weight == goal, low, high), count, mass
 
 
 @triton.jit
@@ -161,22 +160,27 @@ def usable_pivot(aim: Scalar, low: Scalar, high: Scalar, passes: Scalar) -> Scal
 @triton.jit
 def top_p_cutoff(row: Tile, low: Scalar, high: Scalar, goal: Scalar) -> Scalar:
     while low < high:
-        low, high, _ = narrow(row, low, high, midpoint(low, high), goal, True)
+        low, high, _count, _mass = narrow(row, low, high, midpoint(low, high), goal, True)
     return low
 
 
 @triton.jit
-def _top_k_cutoff(row: Tile, low: Scalar, high: Scalar, k: Scalar) -> Scalar:
-    """Counts fall about exponentially towards the peak, so their logarithms aim the next pivot."""
+def _top_k_cutoff(row: Tile, low: Scalar, high: Scalar, k: Scalar) -> tuple[Scalar, Scalar]:
+    """The cutoff, and the mass that it keeps if a pass has weighed that, else 0.
+
+    Counts fall about exponentially towards the peak, so their logarithms aim the next pivot.
+    """
     from_low, above_high = k, 0.5  # how many logits lie there, once a pass has told
-    passes = 0
+    passes, kept = 0, 0.0
     while low < high:
         pivot = low + (high - low) * (tl.log(from_low / k) / tl.log(from_low / above_high))
-        low, high, count = narrow(row, low, high, usable_pivot(pivot, low, high, passes), k, False)
+        pivot = usable_pivot(pivot, low, high, passes)
+        low, high, count, mass = narrow(row, low, high, pivot, k, False)
+        kept = tl.where(count >= k, mass, kept)
         from_low = tl.where(count >= k, count, from_low)
         above_high = tl.where(count >= k, above_high, tl.maximum(count, 0.5))
         passes += 1
-    return low
+    return low, kept
 
 
 @triton.jit
@@ -211,16 +215,16 @@ def bracket_cutoff(
     top_k = tl.load(integers + slot * NUM_INTEGERS + TOP_K).to(tl.float32)
     top_p = tl.load(reals + slot * NUM_REALS + TOP_P)
     min_p = tl.load(reals + slot * NUM_REALS + MIN_P)
-    low = tl.full([], LOWEST, tl.float32)
+    low, kept = tl.full([], LOWEST, tl.float32), tl.sum(masses)
     if top_k > 0:
         # k blocks that reach a level hold k logits that do.
         ones = tl.full(maxima.shape, 1.0, tl.float32)
         floor, _unused = _bracket_maxima(maxima, ones, top_k, peak, 32.0)
-        low = _top_k_cutoff(row, floor, peak, top_k)
+        low, kept = _top_k_cutoff(row, floor, peak, top_k)
     high = low
     goal, total = 0.0, 1.0
     if top_p < 1:
-        total = mass_from(row, low) if top_k > 0 else tl.sum(masses)
+        total = kept if kept > 0 else mass_from(row, low)
         goal = top_p * total
         # All the logits below this floor together weigh less than what top-p removes.
         low = tl.maximum(low, peak + tl.log((1 - top_p) * total / (2.0 * vocab)) / scale)
@@ -238,5 +242,4 @@ def mass_from(row: Tile, cutoff: Scalar) -> Scalar:
     # hardware that flushes them.
     bits = cutoff.to(tl.int32, bitcast=True)
     just_below = (bits + tl.where(cutoff > 0, -1, 1)).to(tl.float32, bitcast=True)
-    mass, _least, _other = weigh_above(row, tl.where(cutoff == 0, -1.2e-38, just_below), True)
-    return mass
+    return weigh_above(row, tl.where(cutoff == 0, -1.2e-38, just_below))[1]

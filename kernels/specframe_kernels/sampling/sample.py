@@ -44,6 +44,7 @@ from specframe_kernels.sampling.pools import (
 from specframe_kernels.sampling.processing import process_logits
 
 _PICK_WARPS = 4
+_LEAN = tl.constexpr(2 / 3)
 
 
 class Samples(NamedTuple):
@@ -210,8 +211,11 @@ def _pick_filtered(
                     if at_worst <= rival:
                         to_win = tl.exp(rival - noise)
                         pivot = tl.minimum(pivot, _level_holding(values, masses, to_win, low, high))
+                    # Asking at a good aim tells little, so later passes lean towards that logit.
+                    leaning = aim - tl.maximum(aim - tl.maximum(pivot, low), 0.0) * _LEAN
+                    aim = tl.where(passes > 0, tl.maximum(leaning, low), aim)
                     pivot = tl.where((pivot > aim) & (pivot < high), pivot, aim)
-                    low, high, weight = narrow(row, low, high, pivot, goal, True)
+                    low, high, _count, weight = narrow(row, low, high, pivot, goal, True)
                     # The log of the mass left out is nearly linear in the pivot: take the secant.
                     miss = tl.log((total - weight) / (total - goal))
                     aim = pivot - miss * (pivot - last_pivot) / (miss - last_miss)
