@@ -53,7 +53,8 @@ def steps_done(out):
 @pytest.mark.parametrize("method", ["eagle3", "mtp"])
 def test_a_trained_head_speeds_its_target_up(target, tmp_path, monkeypatch, method, device):
     monkeypatch.setenv("SPECFRAME_DEVICE", device)
-    monkeypatch.setitem(corpus._PROMPTS_PER_ROUND, "cuda", 32)
+    for sizes in (corpus._FIRST_ROUND, corpus._PROMPTS_PER_ROUND):
+        monkeypatch.setitem(sizes, "cuda", 32)
     untrained = train(method, target, tmp_path / "short", minutes=0.01)
     assert train(method, target, tmp_path / "long", minutes=4) > untrained + 0.5
     chats = [[{"role": "user", "content": text}] for text in ("Hello", "A new question?", "1 + 1")]

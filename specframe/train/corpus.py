@@ -15,7 +15,9 @@ from specframe.sampling.params import SamplingParams
 from specframe.train.prompts import PromptWriter
 
 _PROMPTS_PER_ROUND = {"cuda": 2048, "cpu": 32}
-_FIRST_ROUND = 32  # small, to learn the speed before spending the budget
+# Small, to learn the speed before spending the budget. On a GPU, fewer would take just as long, and
+# so make every later round look dear.
+_FIRST_ROUND = {"cuda": 256, "cpu": 32}
 _SHARE_SAMPLED = 0.3  # of the answers; the rest are greedy
 
 
@@ -45,7 +47,7 @@ def generate_texts(
     remaining = [x for x in prompts or () if tuple(_encode(intake, x)) not in answered_before]
     generator.shuffle(remaining)
     earlier: list[str] = []
-    deadline, count = time.monotonic() + seconds, _FIRST_ROUND
+    deadline, count = time.monotonic() + seconds, _FIRST_ROUND[target.device.type]
     while count > 0 and (writer or remaining):
         started = time.monotonic()
         chats: list[Any] = writer.write(count, earlier) if writer else remaining[:count]
