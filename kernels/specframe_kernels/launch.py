@@ -46,6 +46,8 @@ def launch(
     device = args[0].device
     pdl = enable_pdl and supports_pdl(device)
     options["enable_fp_fusion"] = True  # the default until Triton 3.9, which warns of its end
+    if torch.version.hip is not None:  # its compiler refuses the option
+        options.pop("maxnreg", None)
     if pdl:
         options["launch_pdl"] = True
     if device.type == "cuda" and device.index != torch.cuda.current_device():

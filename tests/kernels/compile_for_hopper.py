@@ -83,7 +83,7 @@ def call_decoder_ops():
     pointwise.add_rms_norm(hidden, hidden, hidden[0], 1e-5)
     pointwise.silu_and_multiply(hidden)
     pointwise.side_by_side([hidden, hidden], hidden, 1e-5)
-    pointwise.side_by_side([integers(2, 3).long(), integers(2, 1)])
+    pointwise.side_by_side([integers(2, 3), integers(2, 1)])
     moves.take_rows(hidden, integers(2))
     moves.copy_rows(hidden, integers(2), hidden, integers(2).long())
     moves.take_cells(integers(2, 9), integers(2), integers(2))

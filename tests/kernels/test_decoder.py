@@ -64,7 +64,12 @@ def scattered_cache(lengths, page_size, kv_heads, head_dim, dtype):
         (14, 2, 80, 7, 90, [(0, 250, 20), (1, 3, 2)]),
     ],
 )
-def test_attention_equals_its_twin(dtype, heads, kv_heads, head_dim, page_size, window, spans):
+@pytest.mark.parametrize("is_split", [True, False])
+def test_attention_equals_its_twin(
+    dtype, heads, kv_heads, head_dim, page_size, window, spans, is_split, monkeypatch
+):
+    if not is_split:  # as in a large batch
+        monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_THE_GPU", 0)
     lengths = [first + width for _, first, width in spans]
     table, cache = scattered_cache(lengths, page_size, kv_heads, head_dim, dtype)
     queries = torch.randn(sum(width for _, _, width in spans), heads, head_dim).to(dtype)
@@ -128,6 +133,7 @@ def test_norm_and_activation_equal_their_twins(dtype, width):
             silu_and_multiply(update),
             joined := side_by_side([update, residual], torch.stack([weight, -weight]), 1e-5),
             *add_rms_norm(update, joined[:, width:], weight, 1e-5),
+            *add_rms_norm(update, joined[:, ::2], weight, 1e-5),
         )
 
     assert_close(*on_both(run))
@@ -148,8 +154,10 @@ def test_moving_rows_equals_indexing(backend, width):
     rows, columns = ids[:, 0].contiguous(), ids[:, 1] % 2
     assert torch.equal(take_cells(ids[:, 1:], rows, columns), ids[rows, columns + 1])
     assert torch.equal(take_cells(rows, columns, plus=-1), rows[columns] - 1)
-    for parts in ([table[:, 1:], table, table[:, ::2]], [ids.long(), ids[:, :1]]):
+    for parts in ([table[:, 1:], table, table[:, ::2]], [ids, ids[:, :1]], [table.half(), table]):
         assert torch.equal(side_by_side(parts), torch.cat(parts, dim=1))
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        side_by_side([table, table[1:]])
 
 
 def test_a_row_outside_the_table_is_never_read():

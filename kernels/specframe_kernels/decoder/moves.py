@@ -5,6 +5,7 @@ makes each of them cost as much as a matrix product.
 """
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
@@ -17,7 +18,7 @@ _CELLS_PER_PROGRAM = 128
 def take_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """`table[rows]`, for a table [N, width]."""
     if rows.ndim != 1:
-        return table[rows]
+        return F.embedding(rows, table)
     if not _can_copy(table):
         return table.index_select(0, rows)
     out = table.new_empty(len(rows), table.shape[1])
@@ -29,7 +30,7 @@ def copy_rows(
     destination: torch.Tensor, to_rows: torch.Tensor, source: torch.Tensor, from_rows: torch.Tensor
 ) -> None:
     """`destination[to_rows] = source[from_rows]`, for contiguous `to_rows`."""
-    if _can_copy(source, destination) and source.shape[1] == destination.shape[1]:
+    if _can_copy(source, destination):
         _copy(destination, to_rows, source, from_rows)
     else:
         destination[to_rows] = source.index_select(0, from_rows)
@@ -53,7 +54,8 @@ def take_cells(
 
 
 def _can_copy(*tables: torch.Tensor) -> bool:
-    return all(uses_triton(x) and x.ndim == 2 and x.is_contiguous() for x in tables)
+    are_alike = len({(x.shape[1:], x.dtype) for x in tables}) == 1
+    return are_alike and all(uses_triton(x) and x.ndim == 2 and x.is_contiguous() for x in tables)
 
 
 def _copy(

@@ -27,6 +27,7 @@ def add_rms_norm(
     rows, width = update.shape
     normed = torch.empty_like(update)
     total = update if residual is None else torch.empty_like(update)
+    residual = None if residual is None else _with_dense_rows(residual)
     stride = 0 if residual is None else residual.stride(0)
     arguments = (update, residual, stride, weight, normed, total, eps)
     launch(_add_rms_norm_kernel, (rows,), *arguments, WIDTH=width, **_one_row_a_program(width))
@@ -37,16 +38,21 @@ def side_by_side(
     parts: Sequence[torch.Tensor], gains: torch.Tensor | None = None, eps: float = 0.0
 ) -> torch.Tensor:
     """[T, any width] each, joined. With `gains` [parts, width], each has its own RMS norm first."""
-    if not uses_triton(parts[0]):
+    are_alike = len({(len(part), part.dtype, part.device) for part in parts}) == 1
+    if not (are_alike and uses_triton(parts[0])):
         if gains is not None:
             parts = [rms_norm_twin(*pair, eps) for pair in zip(parts, gains, strict=True)]
         return torch.cat(list(parts), dim=1)
-    parts = tuple(part if part.stride(1) == 1 else part.contiguous() for part in parts)
+    parts = tuple(map(_with_dense_rows, parts))
     widths, strides = zip(*((part.shape[1], part.stride(0)) for part in parts), strict=True)
     out = parts[0].new_empty(len(parts[0]), sum(widths))
     arguments = (out, out.shape[1], parts, widths, strides, gains, eps)
     launch(_join_kernel, (len(out), len(parts)), *arguments, **_one_row_a_program(max(widths)))
     return out
+
+
+def _with_dense_rows(rows: torch.Tensor) -> torch.Tensor:
+    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def _one_row_a_program(width: int) -> dict[str, Any]:
