@@ -16,6 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 from specframe import LLM, SamplingParams
 
 STEPS = 100
+MAX_TOKENS = 17 * STEPS  # the answer outlasts the profile, even if 15 drafts are always accepted
 
 
 def microseconds_a_step(llm: LLM, prompt: list[int], params: SamplingParams, watcher: Any) -> float:
@@ -28,7 +29,7 @@ def microseconds_a_step(llm: LLM, prompt: list[int], params: SamplingParams, wat
 
 
 def print_profile(llm: LLM, prompt: list[int]) -> None:
-    params = SamplingParams(temperature=0, max_tokens=17 * STEPS, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=MAX_TOKENS, ignore_eos=True)
     llm.generate([prompt], params)
     unprofiled = microseconds_a_step(llm, prompt, params, contextlib.nullcontext())
     profiler = profile(activities=[ProfilerActivity.CUDA])

@@ -79,8 +79,9 @@ class AdaptiveLength(FixedLength):
     def __init__(self, longest: int) -> None:
         self.lengths = draft_lengths(longest)
         self._costs: dict[int, _Costs] = {}
-        # For each draft position: how often it was reached, and kept. Hopeful until seen.
-        self._reached, self._kept = ([float(n == 0) for n in range(longest)] for _ in range(2))
+        # For each draft position: how often it was reached, and kept. The first starts hopeful.
+        self._reached = [1.0] + [0.0] * (longest - 1)
+        self._kept = list(self._reached)
 
     def choose(self, requests: int) -> Choice:
         if not requests:

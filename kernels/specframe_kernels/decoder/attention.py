@@ -115,9 +115,8 @@ def _attend_group(
     # Two stages make one buffer of keys and values, since a page is looked up before it is read.
     # Buffers hide the memory's latency, and must leave room for other programs beside this one.
     tile_bytes = _KEYS.value * padded_dim * queries.element_size()
-    buffers = min(
-        (shared_memory_bytes(queries.device) // tile_bytes - 2) // 2, 3 if padded_dim <= 64 else 2
-    )
+    fitting = (shared_memory_bytes(queries.device) // tile_bytes - 2) // 2
+    buffers = min(fitting, 3 if padded_dim <= 64 else 2)
     launch(
         _attention_kernel,
         (requests * tiles, kv_heads, 1 if partial_sums is None else splits),
@@ -159,11 +158,11 @@ def _fold(total: Tile, part: Tile) -> Tile:
 
 
 @triton.jit
-def _nothing(QUERIES: tl.constexpr, DIM: tl.constexpr) -> Tile:
+def _nothing(DIM: tl.constexpr) -> Tile:
     return (
-        tl.full([QUERIES, 1], _EMPTY, tl.float32),
-        tl.zeros([QUERIES, 1], tl.float32),
-        tl.zeros([QUERIES, DIM], tl.float32),
+        tl.full([_QUERIES, 1], _EMPTY, tl.float32),
+        tl.zeros([_QUERIES, 1], tl.float32),
+        tl.zeros([_QUERIES, DIM], tl.float32),
     )
 
 
@@ -218,13 +217,13 @@ def _attention_kernel(
     await_inputs(PDL)  # the kernel before wrote queries and the cache, but nothing read so far
     query = tl.load(queries + row_head * DIM + dims, mask=is_query & (dims < DIM), other=0.0)
 
-    total = _nothing(_QUERIES, PADDED_DIM)
+    total = _nothing(PADDED_DIM)
     span = tl.program_id(2)
     if partial_sums is None and WINDOW > 0:
         while _span_start(span + 1) <= begin:
             span += 1
     while _span_start(span) < end:
-        peak, weight, summed = _nothing(_QUERIES, PADDED_DIM)
+        peak, weight, summed = _nothing(PADDED_DIM)
         # A program that has all the spans takes them in one loop, so that its loads never pause.
         stop = end if partial_sums is None else tl.minimum(_span_start(span + 1), end)
         for first_key in range(tl.maximum(_span_start(span), begin), stop, _KEYS):
@@ -251,7 +250,7 @@ def _attention_kernel(
             if partial_sums is None:  # noqa: SIM102 (decided at compile time, unlike the next)
                 if first_key + _KEYS >= tl.minimum(_span_start(span + 1), end):
                     total = _fold(total, (peak, weight, summed))
-                    peak, weight, summed = _nothing(_QUERIES, PADDED_DIM)
+                    peak, weight, summed = _nothing(PADDED_DIM)
                     span += 1
         if partial_sums is not None:
             cell = (row_head - first_row * HEADS) * spans + span

@@ -133,7 +133,7 @@ def _totals(lanes: Tile) -> tuple[Scalar, Scalar, Scalar, Scalar]:
 def narrow(
     row: Tile, low: Scalar, high: Scalar, pivot: Scalar, goal: Scalar, BY_MASS: tl.constexpr
 ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    """Move an end of the bracket past `pivot`, which is in it; also give the count and mass above.
+    """Move one end of the bracket past `low <= pivot < high`; give the count and mass above too.
 
     The cutoff sought is the greatest logit such that it and those above it weigh at least `goal`.
     """

@@ -20,10 +20,10 @@ class MtpModule:
         prefix: str,
     ) -> None:
         width = context.target.checkpoint.config.hidden_size
-        self._embed, self._order = context.model.embed, -1 if naming.hidden_first else 1
+        self._embed, self._hidden_first = context.model.embed, naming.hidden_first
         self._zero_first = config.zero_first_embedding
         names = [f"{prefix}.{naming.embedding_norm}", f"{prefix}.{naming.hidden_norm}"]
-        self._norms = load.joined_norms(*names[:: self._order])
+        self._norms = load.joined_norms(*(names[::-1] if self._hidden_first else names))
         self._projection = load.linear(f"{prefix}.{naming.projection}", width, 2 * width)
         self._layer = load.layer(prefix)
         self._final_norm = load.norm(f"{prefix}.{naming.final_norm}")
@@ -34,7 +34,8 @@ class MtpModule:
         embedded = self._embed(tokens)
         if self._zero_first:
             embedded = embedded * (rows.positions > 0)[:, None]
-        joined = self._norms(*[embedded, states][:: self._order])
+        halves = (states, embedded) if self._hidden_first else (embedded, states)
+        joined = self._norms(*halves)
         stream = self._layer((self._projection(joined), None), rows, cache)
         return self._final_norm.of_sum(*stream)[0]
 
