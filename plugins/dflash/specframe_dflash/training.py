@@ -20,7 +20,7 @@ from specframe_dflash.trainable_layers import BlockLayers
 
 _NUM_DRAFTS = 7
 _NUM_LAYERS = 2
-_NUM_TAPS = 5
+_NUM_TAPS = 4
 _MAX_MARKOV_RANK = 256
 # The optimiser knows lookup tables by such names.
 _STORED_NAMES = {
@@ -147,7 +147,6 @@ def _qwen3_config(llama: Any) -> Any:
     keys = (
         "vocab_size",
         "hidden_size",
-        "intermediate_size",
         "num_attention_heads",
         "num_key_value_heads",
         "head_dim",
@@ -155,4 +154,10 @@ def _qwen3_config(llama: Any) -> Any:
         "max_position_embeddings",
         "rope_parameters",
     )
-    return Qwen3Config(num_hidden_layers=_NUM_LAYERS, **{key: getattr(llama, key) for key in keys})
+    return Qwen3Config(
+        num_hidden_layers=_NUM_LAYERS,
+        # A block's later rows all hold the mask token, so only from the second layer on can their
+        # attention depend on the text. Two narrow layers take the bytes of one of the target's.
+        intermediate_size=llama.hidden_size,
+        **{key: getattr(llama, key) for key in keys},
+    )
