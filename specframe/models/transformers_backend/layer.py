@@ -1,19 +1,64 @@
 """One decoder layer of a family that transformers runs for us, as a draft head needs it."""
 
 import copy
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 
 from specframe.errors import SpecframeError
-from specframe.layers.decoder_layer import Layer
 from specframe.layers.norm import HiddenAndResidual
 from specframe.model_loader.weights import Weights
-from specframe.models.transformers_backend.attention import IMPLEMENTATION, attending
-from specframe.models.transformers_backend.loading import experts_for, load_pretrained
+from specframe.models.transformers_backend.attention import (
+    IMPLEMENTATION,
+    AttentionSpec,
+    attending,
+    scratch_kv_layers,
+)
+from specframe.models.transformers_backend.capturability import can_capture
+from specframe.models.transformers_backend.loading import (
+    experts_for,
+    load_pretrained,
+    random_weights_on,
+)
 from specframe.models.transformers_backend.tracing import trace_attention
 from specframe_kernels.decoder.paged_rows import PagedRows
+
+
+@dataclass(kw_only=True)
+class TransformersLayer:
+    """A `Layer`. The drafter that calls it can be captured only if it is `capturable`."""
+
+    name: str
+    model: Any  # of this one layer
+    specs: list[AttentionSpec]
+    dtype: torch.dtype
+    device: torch.device
+
+    def __call__(
+        self, states: HiddenAndResidual, rows: PagedRows, cache: torch.Tensor
+    ) -> HiddenAndResidual:
+        hidden, residual = states
+        if residual is not None:
+            hidden = hidden + residual
+        with attending(rows, self.specs, [cache]):
+            output = self.model(
+                inputs_embeds=hidden[None],
+                position_ids=rows.positions[None].long(),
+                use_cache=False,
+            )
+        return output.last_hidden_state[0], None
+
+    @functools.cached_property
+    def capturable(self) -> bool:
+        return can_capture(self.name, self._trial_step, self.device)
+
+    def _trial_step(self, rows: PagedRows) -> None:
+        shape = (len(rows.positions), self.model.config.hidden_size)
+        hidden = torch.ones(shape, dtype=self.dtype, device=self.device)
+        self((hidden, None), rows, scratch_kv_layers(rows, self.specs, self.dtype)[0])
 
 
 def load_layer(
@@ -26,11 +71,12 @@ def load_layer(
     dtype: torch.dtype,
     device: torch.device,
     num_positions: int,
-) -> Layer:
+) -> TransformersLayer:
     """The layer goes into a model of its own, which brings its RoPE and its weight conversions."""
     config = _one_layer_config(config, index)
     options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION, **experts_for(dtype)}
-    with torch.device("meta" if weights.shapes else "cpu"):
+    described = f"{name} (under {prefix})"
+    with torch.device("meta") if weights.shapes else random_weights_on(device):
         model = transformers.AutoModel.from_config(config, **options)
     if not (hasattr(model, "layers") and hasattr(model, "norm")):
         raise SpecframeError(f"a draft layer of model_type {config.model_type!r} is not supported")
@@ -46,7 +92,6 @@ def load_layer(
                 # In float32, which routers keep some tensors in whatever the model's dtype.
                 tensor = weights.read(key, shape, torch.float32, torch.device("cpu"))
                 tensors[key.replace(prefix, "layers.0", 1)] = tensor
-        described = f"{name} (under {prefix})"
         model, unexpected = load_pretrained(
             described, type(model), None, config=config, state_dict=tensors, **options
         )
@@ -55,20 +100,7 @@ def load_layer(
     model.to(device).eval().requires_grad_(False)
     sample = torch.zeros(1, 2, config.hidden_size, dtype=dtype, device=device)
     specs = trace_attention(name, model, num_positions, inputs_embeds=sample)
-
-    def run(states: HiddenAndResidual, rows: PagedRows, cache: torch.Tensor) -> HiddenAndResidual:
-        hidden, residual = states
-        if residual is not None:
-            hidden = hidden + residual
-        with attending(rows, specs, [cache]):
-            output = model(
-                inputs_embeds=hidden[None],
-                position_ids=rows.positions[None].long(),
-                use_cache=False,
-            )
-        return output.last_hidden_state[0], None
-
-    return run
+    return TransformersLayer(name=described, model=model, specs=specs, dtype=dtype, device=device)
 
 
 def _one_layer_config(config: Any, index: int) -> Any:

@@ -1,4 +1,4 @@
-"""Loads weights through transformers, and turns its load report into our errors."""
+"""Loads weights through transformers, with our errors for its load report, or makes random ones."""
 
 import contextlib
 from collections.abc import Iterator
@@ -43,6 +43,18 @@ def load_pretrained(name: str, model_class: Any, source: object, **options: Any)
             f"{tensor} of {name} has shape {list(found)}, and the config calls for {list(wanted)}"
         )
     return model, report["unexpected_keys"]
+
+
+@contextlib.contextmanager
+def random_weights_on(device: torch.device) -> Iterator[None]:
+    """A model that is built within this gets its weights on `device`, the same ones each time."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"), device:
+        torch.default_generator.manual_seed(0)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(0)
+        yield
 
 
 def experts_for(dtype: torch.dtype) -> dict[str, str]:

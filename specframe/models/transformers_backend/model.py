@@ -1,7 +1,8 @@
-"""Any other causal model that transformers has, on our paged cache. It runs without graphs."""
+"""Any other causal model that transformers has, on our paged cache."""
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,8 +13,14 @@ from specframe.errors import SpecframeError, first_line
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.models.base import ModelOutput, RegisteredModel, concat_aux_states
 from specframe.models.features import check_features, refuse
-from specframe.models.transformers_backend.attention import attending
-from specframe.models.transformers_backend.loading import experts_for, load_pretrained, quietly
+from specframe.models.transformers_backend.attention import attending, scratch_kv_layers
+from specframe.models.transformers_backend.capturability import can_capture
+from specframe.models.transformers_backend.loading import (
+    experts_for,
+    load_pretrained,
+    quietly,
+    random_weights_on,
+)
 from specframe.models.transformers_backend.tracing import trace_attention
 from specframe_kernels.decoder.paged_rows import PagedRows
 
@@ -22,8 +29,6 @@ _RECURRENT_LAYERS = {"linear_attention", "hybrid", "mamba", "conv"}
 
 
 class TransformersModel(RegisteredModel):
-    capturable = False  # routing to experts, for one, reads tensors on the host
-
     @staticmethod
     def check_config(checkpoint: Checkpoint) -> None:
         config = checkpoint.config
@@ -51,9 +56,11 @@ class TransformersModel(RegisteredModel):
         num_positions: int,
         reproducible: bool,
     ) -> None:
-        model = _load(checkpoint, dtype).to(device).eval().requires_grad_(False)
+        model = _load(checkpoint, dtype, device).to(device).eval().requires_grad_(False)
         self._model = model
         self._name = checkpoint.name
+        self._dtype = dtype
+        self._device = device
         self._last_position = checkpoint.max_positions - 1
         # From the middle of the vocabulary: padding, at either end, may embed as zeros.
         tokens = torch.arange(_PROBE_TOKENS, device=device) + checkpoint.vocab_size // 2
@@ -61,18 +68,24 @@ class TransformersModel(RegisteredModel):
         decoder = _decoder_of(model)
         self._layers = _decoder_layers(decoder, checkpoint.num_layers)
         self._decoder_forward = decoder.forward
+        # It reads the ids on the host, to warn of padding, which a flat batch does not have.
+        decoder.warn_if_padding_and_no_attention_mask = lambda *_, **__: None
         with _explaining_failure(checkpoint.name):
             expected = model(input_ids=tokens[None], use_cache=False).logits[0]
             self._specs = trace_attention(
                 checkpoint.name, model, checkpoint.max_positions, input_ids=tokens[None]
             )
             self.kv_shapes = [spec.kv_shape for spec in self._specs]
-            output = self._decode_twice(tokens, dtype)
+            output = self._decode_twice(tokens)
             # What is left of the model is then its LM head, with any scaling or capping after it.
             output_class = type(output)
             decoder.forward = lambda *_, inputs_embeds, **__: output_class(inputs_embeds)
             actual = self.logits(output.last_hidden_state[0, len(tokens) :])
         _check_agreement(checkpoint.name, actual, expected)
+
+    @functools.cached_property
+    def capturable(self) -> bool:  # type: ignore[override]
+        return can_capture(self._name, self._trial_step, self._device)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         return self._model.get_input_embeddings()(tokens)
@@ -125,18 +138,21 @@ class TransformersModel(RegisteredModel):
             lambda _, args, named: keep(args or named["hidden_states"]), with_kwargs=True
         )
 
-    def _decode_twice(self, tokens: torch.Tensor, dtype: torch.dtype) -> Any:
+    def _decode_twice(self, tokens: torch.Tensor) -> Any:
         """The decoder's output for a batch of two requests that both hold `tokens`.
 
         The second comes out wrong if the model takes a row's index for its position, or mixes
         rows outside attention.
         """
         rows = PagedRows.whole_texts(2, len(tokens), tokens.device)
-        kv_layers = [
-            tokens.new_zeros(2, shape.num_heads, 1 + 2 * len(tokens), shape.head_dim, dtype=dtype)
-            for shape in self.kv_shapes
-        ]
+        kv_layers = scratch_kv_layers(rows, self._specs, self._dtype)
         return self._decode(tokens.repeat(2), rows, kv_layers)
+
+    def _trial_step(self, rows: PagedRows) -> None:
+        tokens = torch.zeros_like(rows.positions)
+        kv_layers = scratch_kv_layers(rows, self._specs, self._dtype)
+        self.embed(tokens)  # which draft heads call
+        self.logits(self.forward(tokens, rows, kv_layers).hidden)
 
 
 def _model_class(checkpoint: Checkpoint) -> Any:
@@ -185,13 +201,12 @@ def _explaining_failure(name: str) -> Iterator[None]:
         ) from None
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
     model_class = _model_class(checkpoint)
     config = copy.deepcopy(checkpoint.config)
     options = {"dtype": dtype, "attn_implementation": "eager", **experts_for(dtype)}
     if checkpoint.random_weights:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with random_weights_on(device):
             return model_class._from_config(config, **options)
     weights = checkpoint.open_weights()  # downloads them, and names a damaged file
     if weights.renames:
