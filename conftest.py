@@ -1,6 +1,5 @@
 """Fixtures shared by the host's and the plugins' tests."""
 
-import functools
 import gc
 import logging
 import os
@@ -17,6 +16,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers would fight over the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+# specframe keeps 32 oneDNN kernels, to bound memory. Tests would compile theirs again and again.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1024")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "1024")
+
 pytest.register_assert_rewrite("support")
 
 
@@ -32,19 +35,11 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True, scope="session")
 def _faster_interpreter():
-    """Triton patches its language at every call of a helper, where once a launch will do."""
-    from triton.runtime import interpreter
-
-    patch_once = functools.cache(interpreter._patch_lang)
-    launch = interpreter.GridExecutor.__call__
-
-    def launch_afresh(*arguments, **options):
-        patch_once.cache_clear()
-        return launch(*arguments, **options)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter, "_patch_lang", patch_once)
-        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        if not HAS_GPU:
+            from support import interpreter
+
+            interpreter.speed_up(patch)
         yield
 
 

@@ -23,6 +23,8 @@ Q = torch.tensor([0.5, 0.4, 0.1])
 SIGNIFICANCE = 1e-3
 # Many seeds are out of the interpreter's reach, so without a GPU the reference is tested.
 COUNTING = TRITON if TRITON.device == "cuda" else REFERENCE
+# The reference pads each row to a block, and is fastest while those fit in the CPU's cache.
+ROWS_AT_ONCE = 20_000 if COUNTING.is_triton else 500
 
 
 def many_seeds(count, vocab, **options):
@@ -51,8 +53,8 @@ def two_positions(rule, *, independent, reported=None, count=200_000):
     target = P.log().to(COUNTING.device).repeat(count, 2, 1)
     draft = Q.log().to(COUNTING.device).repeat(count, 2, 1)
     emitted = []
-    for part in range(0, count, 20_000):  # in parts, since the reference pads each row to a block
-        rows = slice(part, part + 20_000)
+    for part in range(0, count, ROWS_AT_ONCE):
+        rows = slice(part, part + ROWS_AT_ONCE)
         drafts = sample_tokens(draft[rows, :1], info[rows], independent=independent).tokens
         options = {}
         if reported is not None:
