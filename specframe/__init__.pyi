@@ -27,6 +27,7 @@ from .contract.worker import Step as Step
 from .contract.worker import Worker as Worker
 from .core.cache_spec import KVShape as KVShape
 from .core.sampling_params import SamplingParams as SamplingParams
+from .engine.outputs import CompletionOutput as CompletionOutput
 from .engine.outputs import Output as Output
 from .engine.outputs import Piece as Piece
 from .engine.outputs import Stats as Stats

@@ -1,18 +1,20 @@
 """The entry point for Python callers."""
 
+import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 from specframe.config.settings import load_settings
 from specframe.contract.drafter import Drafter, TokenDrafter
+from specframe.core.chat_options import ChatOptions
 from specframe.core.sampling_params import SamplingParams
+from specframe.engine.batch_run import OnOutput, run_batch
 from specframe.engine.build import Platform, build_engine
 from specframe.engine.input_processor import Conversation, Prompt
-from specframe.engine.loop import EngineLoop
-from specframe.engine.outputs import Output, Piece, Stats
+from specframe.engine.outputs import Output, Piece
 from specframe.engine.request import EngineRequest
 from specframe.engine.shared import SharedEngine
 from specframe.errors import PromptError, SpecframeError
@@ -20,16 +22,15 @@ from specframe.spec_decode.metrics import DraftCounts
 from specframe.spec_decode.resolve import resolve_cascade
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-OnOutput = Callable[[int, Output], None] | None
+Tools = Sequence[Mapping[str, Any]] | None
+ToolChoice = str | Mapping[str, Any] | None
 
 
 class LLM:
     """A model, ready to generate. Threads may share it, and their requests are batched together.
 
-    The keyword arguments are the config file's top-level keys: `speculative_config`, `dtype`,
-    `device`, `load_format`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `page_size`,
-    `num_pages`, `enable_prefix_caching`, `enforce_eager`, `reproducible` and `trust_remote_code`.
-    They override `SPECFRAME_*` variables.
+    The keyword arguments are the config file's top-level keys, such as `speculative_config`,
+    `dtype` and `max_model_len`. They override `SPECFRAME_*` variables.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         on_output: OnOutput = None,
+        use_tqdm: bool = False,
     ) -> list[Output]:
         """Continue each prompt, a string (with no chat template) or a list of ids.
 
@@ -69,7 +71,9 @@ class LLM:
         """
         if isinstance(prompts, Mapping):
             prompts = [prompts]
-        return self._run(_as_list(prompts, Integral), sampling_params, on_output, is_chat=False)
+        return self._run(
+            _as_list(prompts, Integral), sampling_params, on_output=on_output, use_tqdm=use_tqdm
+        )
 
     def chat(
         self,
@@ -77,17 +81,69 @@ class LLM:
         sampling_params: Params = None,
         *,
         on_output: OnOutput = None,
+        use_tqdm: bool = False,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> list[Output]:
-        """Like `generate`, for one conversation or a list of them, under the chat template."""
-        return self._run(_as_list(messages, Mapping), sampling_params, on_output, is_chat=True)
+        """Like `generate`, for one conversation or a list of them, under the chat template.
+
+        `tools` and `tool_choice` are in OpenAI's format, and the other arguments are vLLM's.
+        """
+        chat = ChatOptions.from_arguments(
+            tools=tools,
+            tool_choice=tool_choice,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        return self._run(
+            _as_list(messages, Mapping),
+            sampling_params,
+            chat=chat,
+            on_output=on_output,
+            use_tqdm=use_tqdm,
+        )
 
     def stream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> Generator[Piece, None, None]:
         """Yield one prompt's or conversation's output as it grows. Closing the stream aborts it."""
+        chat = ChatOptions.from_arguments(
+            tools=tools,
+            tool_choice=tool_choice,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        is_chat = _starts_with(prompt, Mapping)
+        if not is_chat and chat != ChatOptions():
+            raise SpecframeError("tools and chat arguments need a conversation, not a prompt")
         (params,) = _one_for_each(sampling_params, 1)
-        request = self._make_request(prompt, params, is_chat=_starts_with(prompt, Mapping))
+        if params.n > 1:
+            raise SpecframeError(
+                "a stream has one choice; for n above 1 use `generate` or `chat`", param="n"
+            )
+        (request,) = self._make_choices(prompt, params, chat if is_chat else None)
         return self._shared.stream(request)
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return self._engine.input_processor.checkpoint.require_tokenizer("get_tokenizer")
 
     def draft_counts(self) -> dict[str, DraftCounts]:
         """Each drafter's totals since start-up, by the name of its mode."""
@@ -103,45 +159,41 @@ class LLM:
         settings = load_settings(path, arguments)
         cascade = resolve_cascade(settings, drafter)
         self._engine = build_engine(settings.engine, cascade, platform=platform)
+        self._engine.input_processor.configure(settings.engine)
         self._shared = SharedEngine(self._engine)
 
     def _make_request(
         self, prompt: object, params: SamplingParams, *, is_chat: bool
     ) -> EngineRequest:
+        (request,) = self._make_choices(prompt, params, ChatOptions() if is_chat else None)
+        return request
+
+    def _make_choices(
+        self, prompt: object, params: SamplingParams, chat: ChatOptions | None
+    ) -> list[EngineRequest]:
         input_processor = self._engine.input_processor
         try:
-            return input_processor.process(prompt, params, is_chat=is_chat)
+            return input_processor.process_choices(prompt, params, chat)
         except PromptError as error:
-            return input_processor.failed_request(params, error)
+            return input_processor.failed_choices(params, error)
 
     def _run(
-        self, prompts: Sequence[object], params: Params, on_output: OnOutput, *, is_chat: bool
+        self,
+        prompts: Sequence[object],
+        params: Params,
+        *,
+        chat: ChatOptions | None = None,
+        on_output: OnOutput,
+        use_tqdm: bool,
     ) -> list[Output]:
-        pairs = zip(prompts, _one_for_each(params, len(prompts)), strict=True)
-        requests: list[EngineRequest] = []
-        outputs: dict[int, Output] = {}
-        try:
-            requests.extend(self._make_request(*pair, is_chat=is_chat) for pair in pairs)
-            indices = {request: index for index, request in enumerate(requests)}
-            with EngineLoop(self._shared, requests) as loop:
-                for updated in loop:
-                    for request in updated:
-                        output = request.output.result
-                        if output is not None and request in indices:
-                            index = indices.pop(request)
-                            outputs[index] = output
-                            if on_output is not None:
-                                on_output(index, output)
-        except KeyboardInterrupt as interrupt:
-            results = [request.output.result for request in requests]
-            results += [None] * (len(prompts) - len(requests))
-            vars(interrupt)["outputs"] = [result or _never_started() for result in results]
-            raise
-        return [outputs[index] for index in range(len(requests))]
-
-
-def _never_started() -> Output:
-    return Output(text="", token_ids=[], finish_reason="abort", logprobs=None, stats=Stats())
+        make_choices = functools.partial(self._make_choices, chat=chat)
+        return run_batch(
+            self._shared,
+            map(make_choices, prompts, _one_for_each(params, len(prompts))),
+            num_prompts=len(prompts),
+            on_output=on_output,
+            shows_progress=use_tqdm,
+        )
 
 
 def _as_list(prompts: Any, part: type) -> list[object]:

@@ -9,12 +9,12 @@ from dataclasses import asdict, replace
 
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from specframe.cli.draft_colours import coloured_texts, print_legend
 from specframe.cli.terminal import for_stdout
 from specframe.config.prompt_files import FilePrompt
 from specframe.core.sampling_params import SamplingParams
+from specframe.engine.batch_run import progress_bar
 from specframe.engine.outputs import Output
 from specframe.errors import SpecframeError
 from specframe.llm import LLM
@@ -30,7 +30,7 @@ def print_stream(llm: LLM, prompt: FilePrompt, params: SamplingParams, as_json: 
     output = piece.output
     assert output is not None
     if as_json or output.token_ids:
-        print(json.dumps(asdict(output)) if as_json else "", flush=True)
+        print(_as_json(output) if as_json else "", flush=True)
     if output.error:
         raise SpecframeError(output.error)
     rate = (len(output.token_ids) - 1) / seconds
@@ -62,8 +62,7 @@ def print_batch(
 ) -> None:
     """Answers are printed in the file's order, each as soon as those before it are."""
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    progress = progress_bar(console, transient=True)
     task = progress.add_task("generating", total=len(prompts))
     ended: dict[int, Output] = {}
     num_printed = 0
@@ -108,7 +107,17 @@ def _conclude(outputs: Sequence[Output], seconds: float) -> None:
 def _print_output(index: int, output: Output, as_json: bool) -> None:
     if output.error or output.finish_reason == "abort":
         print(f"error: prompt {index + 1}: {output.error or 'cut short'}", file=sys.stderr)
-    print(json.dumps(asdict(output)) if as_json else for_stdout(f"{output.text}\n"), flush=True)
+    print(_as_json(output) if as_json else for_stdout(f"{output.text}\n"), flush=True)
+
+
+def _as_json(output: Output) -> str:
+    """Without the prompt, and without `outputs`, whose only choice would repeat the rest."""
+    values = asdict(replace(output, outputs=[], prompt_token_ids=[]))
+    for name in ("outputs", "prompt", "prompt_token_ids", "tool_calls"):
+        del values[name]
+    if output.reasoning is None:
+        del values["reasoning"]
+    return json.dumps(values)
 
 
 def _summary(outputs: Sequence[Output]) -> str:

@@ -88,8 +88,11 @@ def parse_embedded_json(source: Source) -> None:
 
 
 def _anchor_paths(block: dict[str, Any], folder: Path) -> None:
-    """A model folder that lies beside the config file wins over one in the working directory."""
-    for key in ("model", "speculative_model", "speculative_model_dir"):
+    """A folder or a template beside the config file wins over one in the working directory."""
+    for key in ("model", "tokenizer", "speculative_model", "speculative_model_dir"):
         value = block.get(key)
         if value and isinstance(value, str) and os.path.isdir(folder / value):
             block[key] = str((folder / value).resolve())
+    template = block.get("chat_template")
+    if isinstance(template, str) and os.path.isfile(folder / template):
+        block["chat_template"] = str((folder / template).resolve())

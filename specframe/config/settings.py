@@ -1,24 +1,28 @@
 """The engine's settings: a file, then `SPECFRAME_*` variables, then arguments or flags."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from specframe.bundled import NO_MODE, canonical_mode
 from specframe.config.files import Source, parse_embedded_json, read_config_file
 from specframe.config.other_engines import is_redundant
 from specframe.config.speculative import SpeculativeConfig
+from specframe.config.text_files import read_text
 from specframe.config.validation import Model, field_name, resolve_aliases, validate
 from specframe.errors import SpecframeError, nearest
 from specframe.logs import log
 
 _ENV_PREFIX = "SPECFRAME_"
 _SPECULATIVE = "speculative_config"
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM's
+_MAX_TEMPLATE_BYTES = 2**20
 
 
 class Settings(BaseModel):
@@ -34,23 +38,61 @@ class Settings(BaseModel):
     max_model_len: int | None = Field(default=None, ge=2)
     max_num_seqs: int = Field(default=256, ge=1)
     max_num_batched_tokens: int | None = Field(default=None, ge=1)
-    page_size: int = Field(default=16, ge=1, le=2**16)
+    page_size: int = Field(
+        default=16, ge=1, le=2**16, validation_alias=AliasChoices("page_size", "block_size")
+    )
     num_pages: int | None = Field(default=None, ge=1)
     enforce_eager: bool = False
     reproducible: bool = False
     enable_prefix_caching: bool = True
     trust_remote_code: bool = False
+    revision: str | None = Field(default=None, min_length=1)
+    tokenizer: str | None = Field(default=None, min_length=1)
+    hf_overrides: dict[str, Any] | None = None
+    seed: int | None = None
+    chat_template: str | None = None  # its text, once validated
+    tool_call_parser: Literal["hermes", "qwen3_coder", "llama3_json"] | None = None
+    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = None
 
-    @field_validator("model", "dtype", "device", mode="before")
+    def __hash__(self) -> int:
+        """`bench` groups configs by their settings, and pydantic's hash fails on a dict."""
+        return hash(self.model)
+
+    @field_validator("model", "tokenizer", "chat_template", "dtype", "device", mode="before")
     @classmethod
     def _accept_paths_and_torch_objects(cls, value: object) -> object:
         if isinstance(value, os.PathLike) or type(value).__module__ == "torch":
             return str(value).removeprefix("torch.")
         return value
 
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _accept_dtype_aliases(cls, value: object) -> object:
+        return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("hf_overrides", mode="before")
+    @classmethod
+    def _accept_json(cls, value: object) -> object:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, value: str | None) -> str | None:
+        """As in vLLM, it is a file or the template itself."""
+        if value is None or "{{" in value or "{%" in value:
+            return value
+        text = read_text(Path(value), _MAX_TEMPLATE_BYTES)
+        if "{{" not in text and "{%" not in text:
+            raise ValueError("the file holds no Jinja template")
+        return text
+
 
 class _Variables(Settings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, env_nested_delimiter="__")
+
+    # As fields of their own, since an alias would be read without the prefix.
+    page_size: int = 0
+    block_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -96,7 +138,7 @@ def load_settings(path: Path | None, arguments: Mapping[str, Any]) -> LoadedSett
     given = {
         key: value
         for key, value in arguments.items()
-        if value is not None or key not in Settings.model_fields
+        if value is not None or field_name(Settings, key) not in Settings.model_fields
     }
     file = read_config_file(path) if path else Source({})
     if file.values.get("trust_remote_code"):  # a file can come from anyone
@@ -165,7 +207,7 @@ def _mode_of(entry: LayeredBlock) -> str | None:
 
 
 def _read_variables() -> dict[str, Any]:
-    known = {*Settings.model_fields, "api_key"}
+    known = {*_Variables.model_fields, "api_key"}
     for variable in os.environ:
         key = variable.upper().removeprefix(_ENV_PREFIX).split("__")[0].lower()
         if not variable.upper().startswith(_ENV_PREFIX) or key in known:
@@ -179,6 +221,6 @@ def _read_variables() -> dict[str, Any]:
     try:
         return EnvSettingsSource(_Variables)()
     except SettingsError as error:
-        raise SpecframeError(
-            f"{_ENV_PREFIX}{_SPECULATIVE.upper()} must hold JSON: {error.__cause__}"
-        ) from None
+        key = "hf_overrides" if "hf_overrides" in str(error) else _SPECULATIVE
+        cause = f"{_ENV_PREFIX}{key.upper()} must hold JSON: {error.__cause__}"
+        raise SpecframeError(cause) from None

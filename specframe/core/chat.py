@@ -1,5 +1,6 @@
 """Bringing chat messages into the form that chat templates expect."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,17 +21,52 @@ def normalize_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, Sequence) or not all(map(_is_message, messages)):
         raise PromptError("a chat must be a list of messages, each with a role and a content")
     roles = {name: _role(name) for name in {message["role"] for message in messages}}
-    return [
-        {**message, "role": roles[message["role"]], "content": _join_parts(message["content"])}
-        for message in messages
-    ]
+    return [_normalize(message, roles[message["role"]]) for message in messages]
 
 
 def _is_message(message: object) -> bool:
     match message:
-        case {"role": str(), "content": _}:
+        case {"role": str(), "content": _} | {"role": str(), "tool_calls": [_, *_]}:
             return True
     return False
+
+
+def _normalize(message: Mapping[str, Any], role: str) -> dict[str, Any]:
+    normal = {**message, "role": role, "content": _join_parts(message.get("content"))}
+    # Templates test for the key, so an empty list must not stay.
+    if calls := normal.pop("tool_calls", None):
+        if role != "assistant" or not isinstance(calls, Sequence):
+            raise PromptError("tool_calls must be a list, in a message of the assistant")
+        normal["tool_calls"] = [_normalize_call(call) for call in calls]
+        normal["content"] = normal["content"] or ""
+    # Clients and templates each use one of the two names.
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        normal["reasoning"] = reasoning
+        normal["reasoning_content"] = reasoning
+    return normal
+
+
+def _normalize_call(call: object) -> dict[str, Any]:
+    """OpenAI's arguments are a JSON string, and a template would encode that a second time."""
+    if not isinstance(call, Mapping):
+        raise PromptError("a tool call must be a mapping")
+    function = call.get("function", call)  # transformers also takes a call without the wrapper
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise PromptError("a tool call needs a function with a name")
+    name = function["name"]
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, Mapping):
+        raise PromptError(f"the arguments of the call to {name[:128]!r} are not a JSON object")
+    function = {"name": name, "arguments": arguments}
+    normal = {"type": "function", "function": function}
+    if "id" in call:
+        normal = {"id": call["id"], **normal}
+    return normal if "function" in call else {**call, **function}
 
 
 def known_role(name: str) -> str | None:

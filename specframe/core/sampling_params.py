@@ -1,6 +1,7 @@
 """A request's sampling options."""
 
 import dataclasses
+import hashlib
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -32,6 +33,11 @@ class SamplingParams:
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
     grammar: str | None = None
+    n: int = Field(default=1, ge=1)
+    allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
+    bad_words: list[str] | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     @property
     def stop_strings(self) -> list[str]:
@@ -52,6 +58,13 @@ class SamplingParams:
         if stop == "" or (isinstance(stop, list) and "" in stop):
             raise ValueError("a stop string must not be empty")
         return stop
+
+    @field_validator("bad_words")
+    @classmethod
+    def _refuse_blank_words(cls, words: list[str] | None) -> list[str] | None:
+        if not all(word.strip() for word in words or ()):
+            raise ValueError("a bad word must not be blank")
+        return words
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -86,3 +99,10 @@ def kernel_request(params: SamplingParams) -> SamplingRequest:
     options = {name: getattr(params, name, None) for name in names}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     return SamplingRequest(**given)
+
+
+def choice_seed(seed: int, index: int) -> int:
+    """The seed of one of a request's `n` choices. The first is the same for every `n`."""
+    if index == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8])

@@ -117,7 +117,7 @@ class Engine:
 
     def _step(self) -> list[EngineRequest]:
         choice = self.draft_length.choose(len(self.scheduler.running))
-        # CPU drafters and grammars read each request's latest tokens, so they rule out overlap.
+        # CPU drafters and token masks read each request's latest tokens, so they rule out overlap.
         drafts_on_cpu = bool(choice.k and self.spec.cpu_drafters)
         updated = self._process_outputs(leave_in_flight=0) if drafts_on_cpu else []
 
@@ -137,7 +137,7 @@ class Engine:
             self._add_in_flight(step, output, cpu_draft_seconds)
         self.scheduler.num_deferred_steps = self.runner.num_deferred_steps
 
-        if not self.overlap or drafts_on_cpu or self._has_grammars():
+        if not self.overlap or drafts_on_cpu or self._needs_masks():
             return updated + self._process_outputs(leave_in_flight=0)
         if batches:
             seconds = self._clock() - started if len(batches) == 1 else 0.0
@@ -165,8 +165,9 @@ class Engine:
         drafts = [propose_on_cpu(drafters, request, size) for request in requests]
         return drafts, self._clock() - started
 
-    def _has_grammars(self) -> bool:
-        return any(self._requests[request_id].grammar for request_id in self.scheduler.running)
+    def _needs_masks(self) -> bool:
+        running = self.scheduler.running
+        return any(self._requests[request_id].sampling.constrained for request_id in running)
 
     def _mask_for_grammars(self, step: PreparedStep) -> None:
         """The one place where a launch waits for the device: the masks depend on the drafts."""
@@ -174,9 +175,10 @@ class Engine:
         drafts = dict(zip(batch.decode_ids, self.runner.read_drafts(step), strict=False))
         masks = {}
         for request_id, slot in zip(batch.sampled_ids, batch.sampled_slots, strict=True):
-            if (grammar := self._requests[request_id].grammar) is not None:
+            request = self._requests[request_id]
+            if request.sampling.constrained:
                 tree = drafts.get(request_id, DraftTree([], []))
-                masks[slot] = grammar.masks(tree.tokens, tree.parents, step.query_len)
+                masks[slot] = request.masks(tree, step.query_len)
         self.runner.set_grammar_masks(list(masks), np.stack(list(masks.values())))
 
     def _add_in_flight(

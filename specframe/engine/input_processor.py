@@ -2,117 +2,190 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import operator
-import secrets
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import replace
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from specframe.core.chat import normalize_messages
-from specframe.core.sampling_params import SamplingParams, constraints, kernel_request
+from specframe.config.settings import Settings
+from specframe.core.chat_options import ChatOptions
+from specframe.core.sampling_params import SamplingParams, choice_seed, constraints, kernel_request
+from specframe.engine.chat_renderer import ChatRenderer
 from specframe.engine.detokenizer import Detokenizer
 from specframe.engine.output_processor import OutputProcessor
+from specframe.engine.parsers.reply import ReplyFormat, ReplyParser
 from specframe.engine.request import EngineRequest
 from specframe.engine.stop_rules import StopRules
-from specframe.errors import (
-    ContextLengthError,
-    PromptError,
-    SpecframeError,
-    first_line,
-    unknown_name,
-)
+from specframe.engine.tokenization import Tokenization
+from specframe.errors import ContextLengthError, PromptError, SpecframeError
 from specframe.model_loader.checkpoint import Checkpoint
+from specframe.sampling.grammar_source import GrammarSource
+from specframe.sampling.token_filter import TokenFilter
 
 if TYPE_CHECKING:
-    from specframe.sampling.grammar_compiler import GrammarCompiler
+    from specframe.sampling.grammar_compiler import CompiledGrammar, GrammarCompiler
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 
-_EMPTY = "the prompt is empty"
+
+@dataclass(frozen=True, kw_only=True)
+class EncodedPrompt:
+    token_ids: list[int]
+    text: str | None = None
+    is_chat: bool = False
+    is_new_message: bool = False  # the output is a text of its own, and continues none
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
 
 
 class InputProcessor:
     def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
         self.checkpoint = checkpoint
         self.max_model_len = max_model_len
+        self.tokenization = Tokenization(checkpoint)
+        self.renderer = ChatRenderer(checkpoint=checkpoint)
+        self._seeds: random.Random = random.SystemRandom()
         self._request_ids = itertools.count()
 
+    def configure(self, settings: Settings) -> None:
+        """Take the settings that concern a user's requests. `bench` and `check` make their own."""
+        self.renderer = ChatRenderer(
+            checkpoint=self.checkpoint,
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+        )
+        if settings.seed is not None:
+            self._seeds = random.Random(settings.seed)
+
     def process(self, prompt: object, params: SamplingParams, *, is_chat: bool) -> EngineRequest:
-        """Raises a PromptError for a prompt that cannot run."""
-        token_ids = self.encode(prompt, is_chat=is_chat)
-        self._validate_prompt(token_ids)
-        return self._build_request(token_ids, params, is_chat=is_chat)
-
-    def fork(self, request: EngineRequest, params: SamplingParams) -> EngineRequest:
-        """Another request with the same prompt."""
-        prompt = request.token_ids[: request.prompt_len]
-        return self._build_request(prompt, params, is_chat=request.is_chat)
-
-    def failed_request(self, params: SamplingParams, error: PromptError) -> EngineRequest:
-        """A request that has already ended with `error`."""
-        request = self._build_request([], params, is_chat=False)
-        request.output.finish("error", str(error))
+        """The request of a prompt with one choice and no chat options."""
+        (request,) = self.process_choices(prompt, params, ChatOptions() if is_chat else None)
         return request
 
-    def encode(self, prompt: Any, *, is_chat: bool) -> list[int]:
+    def process_choices(
+        self, prompt: object, params: SamplingParams, chat: ChatOptions | None
+    ) -> list[EngineRequest]:
+        """A request for each of the `n` choices. Raises a PromptError if the prompt cannot run."""
+        encoded = self.encode_prompt(prompt, chat)
+        self._validate_prompt(encoded.token_ids)
+        return self._build_requests(encoded, params)
+
+    def failed_choices(self, params: SamplingParams, error: PromptError) -> list[EngineRequest]:
+        """Requests that have already ended with `error`."""
+        requests = self._build_requests(EncodedPrompt(token_ids=[]), params)
+        for request in requests:
+            request.output.finish("error", str(error))
+        return requests
+
+    def encode(self, prompt: object, *, is_chat: bool) -> list[int]:
+        return self.encode_prompt(prompt, ChatOptions() if is_chat else None).token_ids
+
+    def encode_prompt(self, prompt: object, chat: ChatOptions | None) -> EncodedPrompt:
         """Raises a PromptError for a malformed prompt. Its length and its ids are not checked."""
-        if is_chat:
-            return self._tokenize(self._apply_chat_template(prompt), add_special_tokens=False)
-        if isinstance(prompt, Mapping):
-            prompt = _unwrap(prompt)
-        if isinstance(prompt, str):
-            return self._tokenize(prompt, add_special_tokens=True)
-        if not isinstance(prompt, bytes | Mapping | Set):
-            with contextlib.suppress(TypeError):
-                return [operator.index(token) for token in prompt]
-        raise PromptError("a prompt must be a string or a list of token ids")
+        if chat is None:
+            text, token_ids = self.tokenization.read_prompt(prompt)
+            return EncodedPrompt(text=text, token_ids=token_ids)
+        text, reply_format = self.renderer.render(prompt, chat)
+        return EncodedPrompt(
+            text=text,
+            token_ids=self.tokenization.encode(text, add_special_tokens=False),
+            is_chat=True,
+            is_new_message=not chat.continue_final_message,
+            reply_format=reply_format,
+        )
 
     def detokenizer(
         self, prompt: Sequence[int], params: SamplingParams, *, is_chat: bool
     ) -> Detokenizer:
-        """A chat's answer is a text of its own, so SentencePiece drops the space before it.
+        """For the text of a request before any parser has read it."""
+        encoded = EncodedPrompt(token_ids=list(prompt), is_new_message=is_chat)
+        return self._detokenizer(encoded, params)
+
+    def _build_requests(self, prompt: EncodedPrompt, params: SamplingParams) -> list[EngineRequest]:
+        self._validate_params(params)
+        prompt_len = len(prompt.token_ids)
+        compiled = self._compile_grammar(prompt.reply_format, params)
+        token_filter = self._token_filter(params)
+        rules = StopRules.from_params(
+            params,
+            self.checkpoint,
+            room=self.max_model_len - prompt_len,
+            has_grammar=compiled is not None,
+            hidden_ids=self._hidden_ids(prompt, params),
+        )
+        sampling = replace(
+            kernel_request(params),
+            stop_token_ids=tuple(rules.token_ids),
+            constrained=compiled is not None or token_filter is not None,
+            # A grammar applies it itself, so that a complete one can still end.
+            min_tokens=params.min_tokens if compiled is None else 0,
+        )
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        requests = []
+        for index in range(params.n):
+            grammar = None
+            if compiled is not None:
+                from specframe.sampling.grammar import Grammar
+                from specframe.sampling.grammar_compiler import TextValidator
+
+                grammar = Grammar(compiled, min_tokens=params.min_tokens, stop_ids=rules.token_ids)
+                if rules.strings:
+                    rules = replace(rules, is_valid_text=TextValidator(compiled).accepts)
+            output = OutputProcessor(
+                rules,
+                self._detokenizer(prompt, params),
+                with_logprobs=params.logprobs is not None,
+                parser=ReplyParser(prompt.reply_format, id_key=f"{index} {prompt.text}"),
+                prompt=prompt.text,
+                prompt_token_ids=prompt.token_ids,
+            )
+            request = EngineRequest(
+                id=next(self._request_ids),
+                token_ids=list(prompt.token_ids),
+                prompt_len=prompt_len,
+                max_len=prompt_len + rules.max_tokens,
+                sampling=replace(sampling, seed=choice_seed(seed, index)),
+                is_chat=prompt.is_chat,
+                num_logprobs=params.logprobs,
+                grammar=grammar,
+                token_filter=token_filter,
+                output=output,
+            )
+            requests.append(request)
+        return requests
+
+    def _hidden_ids(self, prompt: EncodedPrompt, params: SamplingParams) -> frozenset[int]:
+        if not params.skip_special_tokens:
+            return frozenset()
+        marker_ids = self.tokenization.marker_ids(prompt.reply_format.markers)
+        return self.tokenization.hidden_ids(marker_ids)
+
+    def _detokenizer(self, prompt: EncodedPrompt, params: SamplingParams) -> Detokenizer:
+        """SentencePiece drops the space before a new message, as before any text of its own.
 
         Under a grammar the text must keep every byte that the grammar matched.
         """
-        return Detokenizer(self._decode, [] if is_chat and not constraints(params) else prompt)
+        hidden_ids = self._hidden_ids(prompt, params)
+        decode = functools.partial(self.tokenization.decode, hidden_ids=hidden_ids)
+        drops_space = prompt.is_new_message and not constraints(params)
+        return Detokenizer(decode, [] if drops_space else prompt.token_ids)
 
-    def _build_request(
-        self, token_ids: list[int], params: SamplingParams, *, is_chat: bool
-    ) -> EngineRequest:
-        self._validate_params(params)
-        rules = StopRules.from_params(params, self.checkpoint, self.max_model_len - len(token_ids))
-        sampling = replace(
-            kernel_request(params),
-            seed=secrets.randbits(63) if params.seed is None else params.seed,
-            stop_token_ids=tuple(rules.token_ids),
+    def _compile_grammar(
+        self, reply_format: ReplyFormat, params: SamplingParams
+    ) -> CompiledGrammar | None:
+        answer = constraints(params)
+        reply = reply_format.grammar(constrains_answer=bool(answer))
+        if reply is None and not answer:
+            return None
+        source = GrammarSource(
+            answer=answer,
+            reply=reply,
+            has_tools=reply_format.tool_format is not None,
+            text_token_ids=self.tokenization.marker_ids(reply_format.markers if reply else ()),
         )
-        grammar = None
-        if constraints(params):
-            from specframe.sampling.grammar import Grammar
-            from specframe.sampling.grammar_compiler import TextValidator
-
-            compiled = self._grammar_compiler.compile(params)
-            # It applies `min_tokens` itself, so that a complete grammar can still end.
-            grammar = Grammar(compiled, min_tokens=params.min_tokens, stop_ids=rules.token_ids)
-            sampling = replace(sampling, constrained=True, min_tokens=0)
-            if rules.strings:
-                rules = replace(rules, is_valid_text=TextValidator(compiled).accepts)
-        detokenizer = self.detokenizer(token_ids, params, is_chat=is_chat)
-        return EngineRequest(
-            id=next(self._request_ids),
-            token_ids=token_ids,
-            prompt_len=len(token_ids),
-            max_len=len(token_ids) + rules.max_tokens,
-            sampling=sampling,
-            is_chat=is_chat,
-            num_logprobs=params.logprobs,
-            grammar=grammar,
-            output=OutputProcessor(rules, detokenizer, params.logprobs is not None),
-        )
+        return self._grammar_compiler.compile(source)
 
     @functools.cached_property
     def _grammar_compiler(self) -> GrammarCompiler:
@@ -120,9 +193,19 @@ class InputProcessor:
 
         return GrammarCompiler(self.checkpoint)
 
+    def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
+        if params.allowed_token_ids is None and not params.bad_words:
+            return None
+        spellings = map(self.tokenization.spellings, params.bad_words or ())
+        return TokenFilter(
+            vocab_size=self.checkpoint.vocab_size,
+            allowed_ids=params.allowed_token_ids,
+            bad_sequences=itertools.chain.from_iterable(spellings),
+        )
+
     def _validate_params(self, params: SamplingParams) -> None:
         vocab_size = self.checkpoint.vocab_size
-        for name in ("logit_bias", "stop_token_ids"):
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             for token in getattr(params, name) or ():
                 if not 0 <= token < vocab_size:
                     raise SpecframeError(
@@ -140,7 +223,7 @@ class InputProcessor:
     def _validate_prompt(self, token_ids: list[int]) -> None:
         vocab_size = self.checkpoint.vocab_size
         if not token_ids:
-            raise PromptError(_EMPTY)
+            raise PromptError("the prompt is empty")
         if len(token_ids) >= self.max_model_len:
             raise ContextLengthError.of(self.max_model_len, f"has {len(token_ids)} tokens")
         for token in (min(token_ids), max(token_ids)):
@@ -148,46 +231,3 @@ class InputProcessor:
                 raise PromptError(
                     f"the prompt holds id {token}; the model has ids 0..{vocab_size - 1}"
                 )
-
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        tokenizer = self.checkpoint.require_tokenizer("a text prompt")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(
-                f"the prompt is not valid Unicode at character {error.start}"
-            ) from None
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-
-    def _apply_chat_template(self, messages: object) -> str:
-        tokenizer = self.checkpoint.require_tokenizer("a chat")
-        if not tokenizer.chat_template:
-            raise SpecframeError(
-                f"{self.checkpoint.name} has no chat template; use `generate`, or --raw"
-            )
-        messages = normalize_messages(messages)
-        if not messages:
-            raise PromptError(_EMPTY)
-        try:
-            return tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is the model's own program, and may raise anything
-            raise PromptError(f"the chat template refused it: {first_line(error)}") from None
-
-    def _decode(self, token_ids: list[int]) -> str:
-        tokenizer = self.checkpoint.tokenizer
-        if tokenizer is None:
-            return ""
-        # The backend skips transformers' clean-up of spaces, which would rewrite streamed text.
-        decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        return decoder.decode(token_ids, skip_special_tokens=True)
-
-
-def _unwrap(prompt: Mapping[str, Any]) -> object:
-    """The text or the ids of a prompt in vLLM's form. Given both, the ids count."""
-    keys = ("prompt_token_ids", "prompt")
-    given = {key: value for key, value in prompt.items() if value is not None}
-    if unknown := [key for key in given if key not in keys]:
-        raise PromptError(unknown_name("key of a prompt", str(unknown[0]), keys))
-    return next((given[key] for key in keys if key in given), None)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from specframe.contract.drafter import DraftTree
 from specframe.contract.resources import RequestInfo
 from specframe.engine.output_processor import OutputProcessor
 from specframe.executor.async_output import SampledTokens
+from specframe.sampling.token_filter import Bitmask, TokenFilter
 from specframe.scheduler.request import Request
 from specframe.spec_decode.trees import VerifiedTree
 from specframe_kernels import SamplingRequest
@@ -22,6 +26,7 @@ class EngineRequest(Request):
     is_chat: bool
     num_logprobs: int | None
     grammar: Grammar | None
+    token_filter: TokenFilter | None
     output: OutputProcessor
     last_tree: VerifiedTree | None = None  # of its latest step
 
@@ -32,6 +37,17 @@ class EngineRequest(Request):
     def info(self, slot: int) -> RequestInfo:
         tokens = tuple(self.token_ids)
         return RequestInfo(id=self.id, slot=slot, tokens=tokens, prompt_length=self.prompt_len)
+
+    def masks(self, drafts: DraftTree, num_rows: int) -> Bitmask:
+        """[num_rows, words]: the ids that are allowed next, and those after each draft."""
+        masks = []
+        if self.grammar is not None:
+            masks.append(self.grammar.masks(drafts.tokens, drafts.parents, num_rows))
+        if self.token_filter is not None:
+            start = max(len(self.token_ids) - self.token_filter.lookback, self.prompt_len)
+            recent = self.token_ids[start:]
+            masks.append(self.token_filter.masks(recent, drafts.tokens, drafts.parents, num_rows))
+        return functools.reduce(operator.and_, masks)
 
     def append(self, sampled: SampledTokens) -> int:
         """Add a step's tokens, up to a stop. Returns how many of those were accepted drafts."""

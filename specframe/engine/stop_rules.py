@@ -1,11 +1,11 @@
 """The conditions that end a request's output."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Self
 
-from specframe.core.sampling_params import SamplingParams, constraints
+from specframe.core.sampling_params import SamplingParams
 from specframe.model_loader.checkpoint import Checkpoint
 
 _FIRST_SURROGATE = 0xD800  # decoded text never holds a surrogate
@@ -22,30 +22,46 @@ class StopRules:
     placeholders: Mapping[int, str] = field(default_factory=dict)
     # Under a grammar, a stop string counts only if this accepts the text before it.
     is_valid_text: Callable[[str], bool] | None = None
+    # The caller's stop string or stop id, for each of `strings` and `token_ids`. An EOS has none.
+    reasons: Mapping[str | int, str | int] = field(default_factory=dict)
+    includes_stop: bool = False  # in the text
 
     @classmethod
-    def from_params(cls, params: SamplingParams, checkpoint: Checkpoint, room: int) -> Self:
-        """`room` is the number of tokens that the context has left."""
+    def from_params(
+        cls,
+        params: SamplingParams,
+        checkpoint: Checkpoint,
+        *,
+        room: int,
+        has_grammar: bool,
+        hidden_ids: Set[int],
+    ) -> Self:
+        """The context has `room` tokens left, and the text leaves out those of `hidden_ids`."""
         # A JSON document ends by itself, and a stop string inside it could only break it.
         strings = [] if params.json_schema is not None else params.stop_strings
         special_ids = {
             text: token
             for token, text in (checkpoint.special_tokens.items() if strings else ())
-            if any(text in string for string in strings)
+            if token in hidden_ids and any(text in string for string in strings)
         }
-        token_ids = set(params.stop_token_ids or ())
-        token_ids.update(special_ids[string] for string in strings if string in special_ids)
-        if constraints(params) or not params.ignore_eos:  # nothing can follow a grammar's EOS
-            token_ids |= checkpoint.eos_token_ids
+        reasons: dict[str | int, str | int] = {string: string for string in strings}
+        reasons.update({special_ids[each]: each for each in strings if each in special_ids})
+        eos_ids = checkpoint.eos_token_ids
+        if params.ignore_eos and not has_grammar:  # nothing can follow a grammar's EOS
+            eos_ids = frozenset()
+        reasons.update({token: token for token in params.stop_token_ids or ()})
         placeholders = {text: chr(_FIRST_SURROGATE + n) for n, text in enumerate(special_ids)}
         if placeholders:
             special = re.compile("|".join(map(re.escape, sorted(placeholders, key=len)[::-1])))
-            longer = [string for string in strings if string not in special_ids]
-            strings = strings + [special.sub(lambda x: placeholders[x[0]], each) for each in longer]
+            for string in strings:
+                if string not in special_ids:
+                    reasons[special.sub(lambda match: placeholders[match[0]], string)] = string
         return cls(
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=params.min_tokens,
-            token_ids=frozenset(token_ids),
-            strings=strings,
+            token_ids=eos_ids | {stop for stop in reasons if isinstance(stop, int)},
+            strings=[stop for stop in reasons if isinstance(stop, str)],
             placeholders={special_ids[text]: char for text, char in placeholders.items()},
+            reasons=reasons,
+            includes_stop=params.include_stop_str_in_output,
         )

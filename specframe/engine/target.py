@@ -1,5 +1,6 @@
 """Resolving the settings to a `Target`: its checkpoint, device, dtype and limits."""
 
+import jinja2
 import torch
 
 from specframe.config.settings import Settings
@@ -26,6 +27,9 @@ def resolve_target(settings: Settings) -> Target:
         settings.model,
         random_weights=settings.load_format == "dummy",
         trust_remote_code=settings.trust_remote_code,
+        revision=settings.revision,
+        tokenizer=settings.tokenizer,
+        hf_overrides=settings.hf_overrides,
     )
     check_supported(checkpoint)
     if settings.reproducible and device.type == "cuda" and not is_native(checkpoint.config):
@@ -35,6 +39,8 @@ def resolve_target(settings: Settings) -> Target:
         )
     _check_memory(checkpoint, device, dtype)
     _ = checkpoint.tokenizer, checkpoint.eos_token_ids  # damage should show before the weights load
+    if settings.chat_template is not None:
+        _set_chat_template(checkpoint, settings.chat_template)
     max_model_len = settings.max_model_len or checkpoint.max_positions
     if max_model_len > checkpoint.max_positions:
         raise SpecframeError(
@@ -53,6 +59,17 @@ def resolve_target(settings: Settings) -> Target:
 
 def token_budget(settings: Settings, device: torch.device) -> int:
     return settings.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET[device.type]
+
+
+def _set_chat_template(checkpoint: Checkpoint, template: str) -> None:
+    tokenizer = checkpoint.require_tokenizer("chat_template")
+    tokenizer.chat_template = template
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    except jinja2.TemplateSyntaxError as error:
+        raise SpecframeError(f"chat_template, line {error.lineno}: {error.message}") from None
+    except Exception:  # it has compiled, and may well refuse this one conversation
+        return
 
 
 def _check_memory(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:

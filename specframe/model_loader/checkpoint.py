@@ -1,5 +1,6 @@
 """A model's files, on disk or on the hub: only the weights wait until they are needed."""
 
+import copy
 import functools
 import json
 import os
@@ -9,6 +10,8 @@ from typing import Any
 
 from specframe.core.cache_spec import KVShape
 from specframe.errors import SpecframeError, first_line
+from specframe.logs import log
+from specframe.model_loader.overrides import unknown_keys, with_overrides
 from specframe.model_loader.weights import RandomWeights, Weights
 
 # Some block heads keep the last one beside their weights, and their mode must know of it.
@@ -20,7 +23,10 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Checkpoint:
-    """A model's files, from a hub name or a folder. `random_weights` needs only the config."""
+    """A model's files, from a hub name or a folder. `random_weights` needs only the config.
+
+    `revision`, `tokenizer` and `hf_overrides` are the engine settings of those names.
+    """
 
     def __init__(
         self,
@@ -28,6 +34,9 @@ class Checkpoint:
         *,
         random_weights: bool = False,
         trust_remote_code: bool = False,
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = os.fspath(name)
         if not self.name:
@@ -35,10 +44,22 @@ class Checkpoint:
         self.random_weights = random_weights
         self.trust_remote_code = trust_remote_code
         patterns = (*_SMALL_FILES, "*.py") if trust_remote_code else _SMALL_FILES
-        self.folder = _find_folder(self.name, patterns)
+        self._revision = revision
+        self._overrides = hf_overrides or {}
+        self._tokenizer_name = tokenizer or self.name
+        self.folder = _find_folder(self.name, patterns, revision)
+        self._tokenizer_folder = self.folder
+        if self._tokenizer_name != self.name:
+            self._tokenizer_folder = _find_folder(self._tokenizer_name, patterns, kind="tokenizer")
+            if not _has_tokenizer(self._tokenizer_folder):
+                raise SpecframeError(f"the tokenizer {tokenizer} lacks {_TOKENIZER_FILES[0]}")
+        if revision is not None and Path(self.name).expanduser().is_dir():
+            log.warning("revision has no effect on a model in a folder", revision=revision)
         if not (self.folder / "config.json").is_file():
             raise SpecframeError(f"{self.name} has no config.json")
         self.raw_config: dict[str, Any] = read_json(self.folder / "config.json")
+        if self._overrides:
+            self.raw_config = with_overrides(self.raw_config, self._overrides)
 
     @functools.cached_property
     def config(self) -> Any:
@@ -53,6 +74,10 @@ class Checkpoint:
             whole = AutoConfig.from_pretrained(
                 self.folder, trust_remote_code=self.trust_remote_code
             )
+            if self._overrides:
+                if unknown := unknown_keys(whole, self._overrides):
+                    log.warning("hf_overrides has keys that the config lacks", keys=unknown)
+                whole = type(whole).from_dict(copy.deepcopy(self.raw_config))
             text = whole.get_text_config()
         except Exception as error:
             raise SpecframeError(
@@ -69,15 +94,20 @@ class Checkpoint:
         """transformers' tokenizer, or None if the checkpoint has none."""
         from transformers import AutoTokenizer
 
-        if not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
+        folder = self._tokenizer_folder
+        if not _has_tokenizer(folder):
             return None
+        # The config chooses the tokenizer's class, so another model's files need their own.
+        has_own_config = folder != self.folder and (folder / "config.json").exists()
         try:
             return AutoTokenizer.from_pretrained(
-                self.folder, config=self.config, trust_remote_code=self.trust_remote_code
+                folder,
+                config=None if has_own_config else self.config,
+                trust_remote_code=self.trust_remote_code,
             )
         except Exception as error:
             raise SpecframeError(
-                f"cannot load the tokenizer of {self.name}: {_cause(error)}"
+                f"cannot load the tokenizer of {self._tokenizer_name}: {_cause(error)}"
             ) from None
 
     def require_tokenizer(self, purpose: str) -> Any:
@@ -114,7 +144,7 @@ class Checkpoint:
         """Those of the generation config, and the tokenizer's: a fine-tune may change only one."""
         generation = self.folder / "generation_config.json"
         ids = read_json(generation).get("eos_token_id") if generation.exists() else None
-        if ids is None:
+        if ids is None or "eos_token_id" in self._overrides:
             ids = getattr(self.config, "eos_token_id", None)
         ids = [ids] if isinstance(ids, int) else ids or []
         if not isinstance(ids, list) or not all(isinstance(token, int) for token in ids):
@@ -146,7 +176,7 @@ class Checkpoint:
             files = [single]
             if index.exists():
                 files = sorted(set(read_json(index).get("weight_map", {}).values()))
-            folder = _find_folder(self.name, tuple(files))
+            folder = _find_folder(self.name, tuple(files), self._revision)
             if index.exists() or (folder / single).exists():
                 return Weights(self.name, [folder / file for file in files])
         raise SpecframeError(f"{self.name} lacks {' or '.join(_WEIGHT_FILES)}")
@@ -208,26 +238,37 @@ def _cause(error: Exception) -> str:
     return first_line(error.__cause__ or error).split(". ")[0]
 
 
-def _find_folder(name: str, files: tuple[str, ...]) -> Path:
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _TOKENIZER_FILES)
+
+
+def _find_folder(
+    name: str, files: tuple[str, ...], revision: str | None = None, *, kind: str = "model"
+) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise SpecframeError(f"the model {name} is not a folder")
-    return _download(name, files)
+        raise SpecframeError(f"the {kind} {name} is not a folder")
+    return _download(name, files, revision, kind)
 
 
 @functools.cache
-def _download(name: str, files: tuple[str, ...]) -> Path:
+def _download(name: str, files: tuple[str, ...], revision: str | None, kind: str) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
         # Patterns match across folders, and a repository's subfolders hold other exports.
-        return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns="*/*"))
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=list(files), ignore_patterns="*/*"
+        )
+        return Path(folder)
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision}"
     except errors.GatedRepoError:
         cause = "it is gated: accept its terms on huggingface.co and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "it is neither a folder nor a model on the hub that you can read"
     except Exception as error:
         cause = f"it is not a folder, and the download failed: {first_line(error)}"
-    raise SpecframeError(f"cannot open the model {name}: {cause}")
+    raise SpecframeError(f"cannot open the {kind} {name}: {cause}")

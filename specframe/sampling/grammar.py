@@ -4,11 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
 from specframe.sampling.grammar_compiler import CompiledGrammar, find_error
-
-Bitmask = NDArray[np.int32]  # bit i % 32 of word i // 32 allows id i
+from specframe.sampling.token_filter import Bitmask, clear_bits
 
 
 class Grammar:
@@ -23,8 +21,7 @@ class Grammar:
         self._token_ids: list[int] = []
         self._min_tokens = min_tokens
         self._not_stop = np.full(compiled.num_words, -1, dtype=np.int32)
-        for token in stop_ids:
-            self._not_stop.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
+        clear_bits(self._not_stop, stop_ids)
 
     def can_end(self) -> bool:
         """Whether the text so far is valid as it stands."""

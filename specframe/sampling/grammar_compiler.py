@@ -1,15 +1,15 @@
 """Compiling a JSON schema, a regex or a Lark grammar with llguidance."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from specframe.core.math_utils import cdiv
-from specframe.core.sampling_params import SamplingParams, constraints
 from specframe.errors import SpecframeError
 from specframe.model_loader.checkpoint import Checkpoint
+from specframe.sampling.grammar_source import ANSWER, JSON_STYLE, GrammarSource
 from specframe.sampling.token_bytes import byte_view, with_literal_text
 
 # Every mask costs time for each byte that the grammar forces next, and all requests wait for it.
@@ -19,8 +19,6 @@ MAX_FORCED_BYTES = 2**15
 _QUICK_LIMITS = LLParserLimits(initial_lexer_fuel=200_000)
 _STACK_BYTES = 2**28
 _STACK_SIZE_LOCK = threading.Lock()  # the setting is the whole process's
-# With free whitespace a small model can pad until it runs out of tokens.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def find_error(matcher: LLMatcher) -> str | None:
@@ -35,13 +33,13 @@ class CompiledGrammar:
     """What the requests with one grammar share. Each takes a copy of `start`."""
 
     def __init__(
-        self, params: SamplingParams, tokenizer: LLTokenizer, checkpoint: Checkpoint
+        self, source: GrammarSource, tokenizer: LLTokenizer, checkpoint: Checkpoint
     ) -> None:
-        self.options = repr(constraints(params))
+        self.key = repr(source)  # not the source itself, whose schema the caller may change
         self.eos_ids = checkpoint.eos_token_ids
         self.num_words = cdiv(checkpoint.vocab_size, 32)
         self.is_spoiled = False  # a copy has failed, and may have taken the shared lexer with it
-        self._params = params
+        self._source = source
         self.tokenizer = tokenizer
         problem: str | None
         try:
@@ -54,8 +52,9 @@ class CompiledGrammar:
         except ValueError as error:
             problem = str(error)
         if problem:
-            (option,) = constraints(params)
-            raise SpecframeError(f"invalid {option}: {problem.strip()}", param=option)
+            options = source.options
+            message = f"invalid {' or '.join(options)}: {problem.strip()}"
+            raise SpecframeError(message, param=options[0])
 
     def new_matcher(self) -> LLMatcher:
         """One with a lexer of its own."""
@@ -70,17 +69,29 @@ class CompiledGrammar:
             return compiling.result()
 
     def _compile(self) -> LLMatcher:
-        params = self._params
-        if params.json_schema is not None:
-            source = LLMatcher.grammar_from_json_schema(params.json_schema, defaults=_JSON_STYLE)
-        elif params.regex is not None:
-            source = LLMatcher.grammar_from_regex(params.regex)
-        else:
-            source = LLMatcher.grammar_from_lark(params.grammar or "")
+        source = _definition(self._source)
         matcher = LLMatcher(self.tokenizer, source, log_level=0, limits=_QUICK_LIMITS)
         if matcher.is_error():  # a large grammar needs the default fuel
             matcher = LLMatcher(self.tokenizer, source, log_level=0)
         return matcher
+
+
+def _definition(source: GrammarSource) -> str:
+    """In llguidance's own form: Lark, or a JSON list whose first grammar is the root."""
+    answer = None
+    match source.answer:
+        case {"json_schema": schema}:
+            answer = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
+        case {"regex": regex}:
+            answer = LLMatcher.grammar_from_regex(regex)
+        case {"grammar": lark}:
+            answer = LLMatcher.grammar_from_lark(lark)
+    if source.reply is None or answer is None:
+        return source.reply or answer or ""
+    inner = {"lark_grammar": answer}
+    if "grammar" not in source.answer:
+        (inner,) = json.loads(answer)["grammars"]
+    return json.dumps({"grammars": [{"lark_grammar": source.reply}, inner | {"name": ANSWER}]})
 
 
 class TextValidator:
@@ -105,22 +116,26 @@ class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._last: CompiledGrammar | None = None
+        self._tokenizers: dict[frozenset[int], LLTokenizer] = {}  # by `text_token_ids`
         checkpoint.require_tokenizer("structured output")
         if not checkpoint.eos_token_ids:
             raise SpecframeError(
                 f"structured output needs an EOS token; {checkpoint.name} has none"
             )
         try:
-            self._tokenizer = with_literal_text(byte_view(checkpoint))
+            self._byte_view = byte_view(checkpoint)
         except ValueError as error:
             raise SpecframeError(
                 f"structured output cannot use the tokenizer of {checkpoint.name}: {error}"
             ) from None
 
-    def compile(self, params: SamplingParams) -> CompiledGrammar:
+    def compile(self, source: GrammarSource) -> CompiledGrammar:
         """Requests in a row often share a grammar, so the last one is kept."""
         compiled = self._last
-        if compiled is None or compiled.is_spoiled or compiled.options != repr(constraints(params)):
-            compiled = CompiledGrammar(params, self._tokenizer, self._checkpoint)
+        if compiled is None or compiled.is_spoiled or compiled.key != repr(source):
+            text_ids = source.text_token_ids
+            if text_ids not in self._tokenizers:
+                self._tokenizers[text_ids] = with_literal_text(self._byte_view, text_ids)
+            compiled = CompiledGrammar(source, self._tokenizers[text_ids], self._checkpoint)
             self._last = compiled
         return compiled

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -18,12 +19,14 @@ from starlette.types import Receive, Scope, Send
 from specframe.serve.engine_client import EngineClient
 from specframe.serve.errors import ApiError
 from specframe.serve.options import MAX_BODY_BYTES, ServeOptions
-from specframe.serve.protocol import ChatBody, CompletionBody, RequestBody
+from specframe.serve.protocol import ChatBody, CompletionBody, RequestBody, StreamOptions
 from specframe.serve.responses import (
     ChatResponseBuilder,
     CompletionResponseBuilder,
     ResponseBuilder,
 )
+from specframe.serve.strict_body import parse_json_object
+from specframe.serve.tokenizer_protocol import DetokenizeBody, TokenizeBody, parse_tokenize_body
 
 T = TypeVar("T")
 
@@ -54,10 +57,13 @@ def create_app(engine: EngineClient, options: ServeOptions) -> FastAPI:
                 404, f"this server has the model {name!r} only", "model", "model_not_found"
             )
 
+    async def read_json(request: Request) -> dict[str, Any]:
+        return parse_json_object(await _first_of(_read_body(request), engine.raise_at_shutdown()))
+
     async def generate(
         request: Request, body_type: type[RequestBody], builder_type: type[ResponseBuilder]
     ) -> Response:
-        body = body_type.parse(await _first_of(_read_body(request), engine.raise_at_shutdown()))
+        body = body_type.parse(await read_json(request))
         check_model(body.model)
         engine_request = body.to_engine_request(engine.ready.max_model_len)
 
@@ -66,34 +72,53 @@ def create_app(engine: EngineClient, options: ServeOptions) -> FastAPI:
                 await stream.admitted()
                 builder = builder_type(stream, name)
                 if body.stream:
-                    events = builder.events(body.include_usage)
+                    events = builder.events(body.stream_options or StreamOptions())
                     await StreamingResponse(events, headers=_STREAM_HEADERS).stream_response(send)
                 else:
                     await _json(await builder.whole())(scope, receive, send)
 
         return _WhileConnected(respond)
 
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(require_api_key)])
+    async def ask_tokenizer(body: TokenizeBody | DetokenizeBody) -> Response:
+        check_model(body.model)
+        return _json(await engine.ask_tokenizer(body.to_engine_request(engine.ready.max_model_len)))
 
-    @v1.post("/chat/completions")
+    api = APIRouter(dependencies=[Depends(require_api_key)])
+
+    @api.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await generate(request, ChatBody, ChatResponseBuilder)
 
-    @v1.post("/completions")
+    @api.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await generate(request, CompletionBody, CompletionResponseBuilder)
 
-    @v1.get("/models")
+    @api.get("/v1/models")
     async def list_models() -> Response:
         return _json({"object": "list", "data": [model_card]})
 
-    @v1.get("/models/{model:path}")
+    @api.get("/v1/models/{model:path}")
     async def describe_model(model: str) -> Response:
         check_model(model)
         return _json(model_card)
 
+    @api.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await ask_tokenizer(parse_tokenize_body(await read_json(request)))
+
+    @api.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await ask_tokenizer(DetokenizeBody.parse(await read_json(request)))
+
     app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
-    app.routes.extend(v1.routes)
+    app.routes.extend(api.routes)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
 
     @app.get("/health")
     async def health() -> Response:

@@ -24,6 +24,8 @@ from specframe.serve.messages import (
     EngineDied,
     EngineReady,
     FinishInfo,
+    TokenizerReply,
+    TokenizerRequest,
 )
 from specframe.serve.metrics import Metrics
 from specframe.serve.options import ServeOptions
@@ -70,6 +72,7 @@ class EngineClient:
         # A stream stays here until the engine has ended all its choices, so that each is counted.
         self._streams: dict[str, RequestStream] = {}
         self._num_open_choices = 0
+        self._tokenizer_replies: dict[str, asyncio.Queue[dict[str, Any] | ApiError]] = {}
         self._shutdown = asyncio.Event()
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._received: asyncio.Queue[Any] = asyncio.Queue()
@@ -99,15 +102,7 @@ class EngineClient:
     @contextlib.contextmanager
     def submit(self, request: AddRequest) -> Iterator[RequestStream]:
         """Leaving the block aborts whichever choices are unfinished, which frees their pages."""
-        if self.cause_of_death is not None:
-            raise ApiError(503, f"the engine has stopped: {self.cause_of_death}")
-        if self._shutdown.is_set():
-            raise ApiError(503, _SHUT_DOWN)
-        capacity = self.ready.max_num_seqs + self._options.max_queue
-        if request.num_choices > capacity:
-            raise ApiError(400, f"this server holds at most {capacity} choices at once", "n")
-        if self._num_open_choices + request.num_choices > capacity:
-            raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
+        self._check_room(request.num_choices)
         self._send(request)
         stream = RequestStream(request)
         self._streams[request.request_id] = stream
@@ -120,6 +115,16 @@ class EngineClient:
             if stream.unfinished:
                 self._send(AbortRequest(request_id=request.request_id))
 
+    async def ask_tokenizer(self, request: TokenizerRequest) -> dict[str, Any]:
+        """The response's body. Until it comes, the request takes one place in the queue."""
+        self._check_room(1)
+        reply = self._tokenizer_replies.setdefault(request.request_id, asyncio.Queue())
+        self._send(request)
+        result = await reply.get()
+        if isinstance(result, ApiError):
+            raise result
+        return result
+
     def shut_down(self) -> None:
         """Give every open request a 503, and all later ones."""
         self._shutdown.set()
@@ -129,7 +134,20 @@ class EngineClient:
         await self._shutdown.wait()
         raise ApiError(503, _SHUT_DOWN)
 
+    def _check_room(self, num_choices: int) -> None:
+        if self.cause_of_death is not None:
+            raise ApiError(503, f"the engine has stopped: {self.cause_of_death}")
+        if self._shutdown.is_set():
+            raise ApiError(503, _SHUT_DOWN)
+        capacity = self.ready.max_num_seqs + self._options.max_queue
+        if num_choices > capacity:
+            raise ApiError(400, f"this server holds at most {capacity} choices at once", "n")
+        if self._num_open_choices + len(self._tokenizer_replies) + num_choices > capacity:
+            raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
+
     def _fail_streams(self, error: ApiError) -> None:
+        for reply in self._tokenizer_replies.values():
+            reply.put_nowait(error)
         for stream in self._streams.values():
             stream.events.put_nowait(error)
 
@@ -149,6 +167,9 @@ class EngineClient:
 
     async def _dispatch_updates(self) -> None:
         while not isinstance(update := await self._received.get(), EngineDied):
+            if isinstance(update, TokenizerReply):
+                self._tokenizer_replies.pop(update.request_id).put_nowait(update.result)
+                continue
             self.metrics.stats = update.stats
             for event in update.events:
                 stream = self._streams[event.request_id]

@@ -5,7 +5,6 @@ the engine. So running requests go on while a long prompt is prepared.
 """
 
 import gc
-import hashlib
 import os
 import signal
 import sys
@@ -25,6 +24,7 @@ from specframe.engine.loop import EngineLoop
 from specframe.engine.request import EngineRequest
 from specframe.errors import SpecframeError, first_line
 from specframe.logs import log, log_to_stderr
+from specframe.serve import tokenizer_service
 from specframe.serve.errors import bad_request
 from specframe.serve.logprobs import LogprobsDecoder
 from specframe.serve.messages import (
@@ -37,6 +37,8 @@ from specframe.serve.messages import (
     EngineUpdate,
     FinishInfo,
     StatsSnapshot,
+    TokenizerReply,
+    TokenizerRequest,
 )
 from specframe.spec_decode.resolve import resolve_cascade
 
@@ -50,6 +52,7 @@ class _PreparedRequest:
     admission: Admission
     choices: list[EngineRequest]
     stream: bool
+    skips_special_tokens: bool
 
 
 @dataclass(kw_only=True)
@@ -57,11 +60,14 @@ class _Choice:
     request_id: str
     index: int
     stream: bool
+    skips_special_tokens: bool
     has_sent_tokens: bool = False
     num_counted_tokens: int = 0
 
 
-_Inbox = SimpleQueue[_PreparedRequest | AbortRequest]
+_Received = AddRequest | AbortRequest | TokenizerRequest
+_Ready = _PreparedRequest | AbortRequest | TokenizerReply
+_Inbox = SimpleQueue[_Ready]
 
 
 class _EngineServer:
@@ -78,10 +84,15 @@ class _EngineServer:
         self._last_flush_time = 0.0
         self._last_update_time = 0.0
 
-    def prepare_forever(self, received: SimpleQueue[AddRequest | AbortRequest]) -> None:
+    def prepare_forever(self, received: SimpleQueue[_Received]) -> None:
         while True:
             message = received.get()
-            self._inbox.put(self._prepare(message) if isinstance(message, AddRequest) else message)
+            if isinstance(message, AddRequest):
+                self._inbox.put(self._prepare(message))
+            elif isinstance(message, AbortRequest):
+                self._inbox.put(message)
+            else:
+                self._inbox.put(tokenizer_service.answer(self._engine.input_processor, message))
 
     def step_forever(self) -> None:
         self._send([])
@@ -109,18 +120,22 @@ class _EngineServer:
                 request_id=request.request_id,
                 num_prompt_tokens=sum(choice.prompt_len for choice in choices[:: request.n]),
             )
-        return _PreparedRequest(admission=admission, choices=choices, stream=request.stream)
+        return _PreparedRequest(
+            admission=admission,
+            choices=choices,
+            stream=request.stream,
+            skips_special_tokens=request.sampling_options.get("skip_special_tokens", True),
+        )
 
     def _build_choices(self, request: AddRequest) -> Iterator[EngineRequest]:
-        processor = self._engine.input_processor
-        first_params, *other_params = (_params(request, index) for index in range(request.n))
+        params = SamplingParams(**request.sampling_options)
         for prompt in request.prompts:
-            first = processor.process(prompt, first_params, is_chat=request.is_chat)
-            yield first
-            for params in other_params:
-                yield processor.fork(first, params)
+            yield from self._engine.input_processor.process_choices(prompt, params, request.chat)
 
-    def _handle(self, message: _PreparedRequest | AbortRequest) -> None:
+    def _handle(self, message: _Ready) -> None:
+        if isinstance(message, TokenizerReply):  # only this thread writes to the connection
+            self._connection.send(message)
+            return
         if isinstance(message, AbortRequest):
             deltas: list[ChoiceDelta] = []
             for request in list(self._choices_by_request.get(message.request_id, ())):
@@ -130,7 +145,12 @@ class _EngineServer:
             return
         request_id = message.admission.request_id
         for index, request in enumerate(message.choices):
-            choice = _Choice(request_id=request_id, index=index, stream=message.stream)
+            choice = _Choice(
+                request_id=request_id,
+                index=index,
+                stream=message.stream,
+                skips_special_tokens=message.skips_special_tokens,
+            )
             self._choices[request] = choice
             self._choices_by_request.setdefault(request_id, set()).add(request)
             self._loop.add(request)
@@ -173,12 +193,18 @@ class _EngineServer:
                 num_cached_tokens=request.num_cached_tokens,
                 num_draft_tokens=output.stats.drafted,
                 num_accepted_tokens=output.stats.accepted,
+                has_tool_calls=bool(output.tool_calls),
             )
         yield ChoiceDelta(
             request_id=choice.request_id,
             index=choice.index,
             text=piece.text,
-            logprobs=self._logprobs.decode(piece, request.num_logprobs or 0),
+            reasoning=piece.reasoning,
+            tool_calls=piece.tool_calls,
+            num_tokens=len(piece.token_ids),
+            logprobs=self._logprobs.decode(
+                piece, request.num_logprobs or 0, skips_special_tokens=choice.skips_special_tokens
+            ),
             finish=finish,
         )
 
@@ -202,15 +228,6 @@ class _EngineServer:
         )
         self._connection.send(EngineUpdate(events=events, stats=snapshot))
         self._last_update_time = time.monotonic()
-
-
-def _params(request: AddRequest, choice_index: int) -> SamplingParams:
-    """The first choice keeps the seed, so that it equals what `LLM` gives."""
-    options = dict(request.sampling_options)
-    if choice_index and options.get("seed") is not None:
-        digest = hashlib.sha256(f"{options['seed']} {choice_index}".encode()).digest()
-        options["seed"] = int.from_bytes(digest[:8])
-    return SamplingParams(**options)
 
 
 def _receive_forever(connection: Connection, received: SimpleQueue[Any], inbox: _Inbox) -> None:
@@ -239,6 +256,7 @@ def main(connection: Connection) -> None:
         settings = load_settings(config_path, arguments)
         engine = build_engine(settings.engine, resolve_cascade(settings, None))
         engine.input_processor.checkpoint.require_tokenizer("serving")
+        engine.input_processor.configure(settings.engine)
         server = _EngineServer(engine, connection, inbox)
         gc.freeze()  # or a full collection would walk all of torch and transformers
         threading.Thread(target=server.prepare_forever, args=(received,), daemon=True).start()

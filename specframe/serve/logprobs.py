@@ -22,7 +22,9 @@ class LogprobsDecoder:
             return byte_view(self._checkpoint).decode_bytes
         return lambda ids: tokenizer.decode(ids).encode()
 
-    def decode(self, piece: Piece, num_top: int) -> list[TokenLogprob] | None:
+    def decode(
+        self, piece: Piece, num_top: int, *, skips_special_tokens: bool
+    ) -> list[TokenLogprob] | None:
         if piece.logprobs is None:
             return None
         entries = []
@@ -32,7 +34,7 @@ class LogprobsDecoder:
                 token=self.to_bytes([token]),
                 logprob=logprobs[token],
                 top=[(self.to_bytes([other]), logprob) for other, logprob in ranked],
-                is_text=token not in self._checkpoint.special_tokens,
+                is_text=not (skips_special_tokens and token in self._checkpoint.special_tokens),
             )
             entries.append(entry)
         return entries

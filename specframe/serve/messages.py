@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from specframe.core.chat_options import ChatOptions
+from specframe.core.tools import ToolCall
 from specframe.serve.errors import ApiError
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,12 +19,12 @@ class AddRequest:
     """One HTTP request. Each of its choices becomes a request in the engine."""
 
     prompts: list[Any]  # strings, lists of ids, or conversations
-    is_chat: bool
+    chat: ChatOptions | None
     sampling_options: dict[str, Any]  # the arguments of `SamplingParams`
     field_names: dict[str, str]  # the body's name for "prompt" or an option, where it differs
     n: int
     stream: bool
-    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    request_id: str = field(default_factory=_new_id)
 
     @property
     def num_choices(self) -> int:
@@ -28,6 +34,30 @@ class AddRequest:
 @dataclass(frozen=True, kw_only=True)
 class AbortRequest:
     request_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeRequest:
+    prompt: Any  # a string or a conversation
+    chat: ChatOptions | None
+    add_special_tokens: bool
+    with_token_strs: bool
+    request_id: str = field(default_factory=_new_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetokenizeRequest:
+    token_ids: list[int]
+    request_id: str = field(default_factory=_new_id)
+
+
+TokenizerRequest = TokenizeRequest | DetokenizeRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerReply:
+    request_id: str
+    result: dict[str, Any] | ApiError  # the response's body, or its refusal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +97,7 @@ class FinishInfo:
     num_cached_tokens: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    has_tool_calls: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +105,9 @@ class ChoiceDelta:
     request_id: str
     index: int  # of the choice
     text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    num_tokens: int
     logprobs: list[TokenLogprob] | None
     finish: FinishInfo | None
 

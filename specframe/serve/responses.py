@@ -1,5 +1,6 @@
 """Responses in OpenAI's format, whole and streamed."""
 
+import hashlib
 import json
 import time
 from abc import ABC, abstractmethod
@@ -8,9 +9,11 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from specframe.core.tools import ToolCall
 from specframe.serve.engine_client import RequestStream
 from specframe.serve.errors import ApiError
 from specframe.serve.messages import ChoiceDelta, FinishInfo, TokenLogprob
+from specframe.serve.protocol import StreamOptions
 
 Json = dict[str, Any]
 
@@ -43,17 +46,24 @@ class ResponseBuilder(ABC):
             "usage": self._usage(),
         }
 
-    async def events(self, include_usage: bool) -> AsyncIterator[str]:
+    async def events(self, options: StreamOptions) -> AsyncIterator[str]:
         """Server-sent events. After the first byte, an error can only be an event too."""
         header = self._header | {"object": self.chunk_object}
-        if include_usage:
+        if options.include_usage:
             header["usage"] = None
+        num_output_tokens = 0
         closing = ""
         try:
             async for deltas in self._deltas():
-                choices = (self._choice(delta, is_chunk=True) for delta in deltas)
-                yield "".join(_event(header | {"choices": [choice]}) for choice in choices)
-            if include_usage:
+                events = []
+                for delta in deltas:
+                    chunk = header | {"choices": [self._choice(delta, is_chunk=True)]}
+                    num_output_tokens += delta.num_tokens
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = self._token_counts(num_output_tokens)
+                    events.append(_event(chunk))
+                yield "".join(events)
+            if options.include_usage:
                 closing = _event(header | {"choices": [], "usage": self._usage()})
         except ApiError as error:
             closing = _event(error.body)
@@ -71,7 +81,7 @@ class ResponseBuilder(ABC):
             "index": delta.index,
             **self._content(delta, is_chunk),
             "logprobs": None if entries is None else self._logprobs(delta.index, entries),
-            "finish_reason": delta.finish and delta.finish.reason,
+            "finish_reason": delta.finish and _finish_reason(delta.finish),
         }
 
     async def _deltas(self) -> AsyncIterator[list[ChoiceDelta]]:
@@ -84,18 +94,22 @@ class ResponseBuilder(ABC):
                     self._finished[delta.index] = delta.finish
             yield deltas
 
+    def _token_counts(self, num_output_tokens: int) -> Json:
+        num_prompt_tokens = self._stream.num_prompt_tokens
+        return {
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": num_output_tokens,
+            "total_tokens": num_prompt_tokens + num_output_tokens,
+        }
+
     def _usage(self) -> Json:
         finished = self._finished.values()
-        num_prompt_tokens = self._stream.num_prompt_tokens
         num_output_tokens = sum(choice.num_output_tokens for choice in finished)
         num_drafted = sum(choice.num_draft_tokens for choice in finished)
         num_accepted = sum(choice.num_accepted_tokens for choice in finished)
         first_choices = range(0, self._num_choices, self._stream.request.n)
         num_cached = sum(self._finished[index].num_cached_tokens for index in first_choices)
-        return {
-            "prompt_tokens": num_prompt_tokens,
-            "completion_tokens": num_output_tokens,
-            "total_tokens": num_prompt_tokens + num_output_tokens,
+        return self._token_counts(num_output_tokens) | {
             "prompt_tokens_details": {"cached_tokens": num_cached},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": num_accepted,
@@ -111,12 +125,27 @@ class ChatResponseBuilder(ResponseBuilder):
 
     def __init__(self, stream: RequestStream, model: str) -> None:
         super().__init__(stream, model)
-        self._started: set[int] = set()
+        self._num_calls: dict[int, int] = {}  # by choice, once it has started
 
     def _content(self, delta: ChoiceDelta, is_chunk: bool) -> Json:
-        role = {} if delta.index in self._started else {"role": "assistant"}
-        self._started.add(delta.index)
-        return {"delta" if is_chunk else "message": role | {"content": delta.text}}
+        message: Json = {} if delta.index in self._num_calls else {"role": "assistant"}
+        first_index = self._num_calls.get(delta.index, 0)
+        self._num_calls[delta.index] = first_index + len(delta.tool_calls)
+        calls = [self._tool_call(call) for call in delta.tool_calls]
+        if is_chunk:
+            calls = [{"index": index} | call for index, call in enumerate(calls, first_index)]
+        message["content"] = delta.text if delta.text or is_chunk or not calls else None
+        if delta.reasoning or not is_chunk:  # under vLLM's name and under SGLang's
+            message["reasoning"] = delta.reasoning or None
+            message["reasoning_content"] = delta.reasoning or None
+        if calls:
+            message["tool_calls"] = calls
+        return {"delta" if is_chunk else "message": message}
+
+    def _tool_call(self, call: ToolCall) -> Json:
+        """The engine gives equal requests equal ids, and clients rely on OpenAI's being unique."""
+        digest = hashlib.sha256(f"{self._header['id']} {call['id']}".encode()).hexdigest()
+        return {**call, "id": f"call_{digest[:24]}"}
 
     def _logprobs(self, index: int, entries: Sequence[TokenLogprob]) -> Json:
         def item(token: bytes, logprob: float) -> Json:
@@ -165,9 +194,18 @@ def _top_by_text(entry: TokenLogprob) -> dict[str, float]:
 
 def _join(deltas: Sequence[ChoiceDelta]) -> ChoiceDelta:
     last = deltas[-1]
-    text = "".join(delta.text for delta in deltas)
     logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
-    return replace(last, text=text, logprobs=None if last.logprobs is None else logprobs)
+    return replace(
+        last,
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=[call for delta in deltas for call in delta.tool_calls],
+        logprobs=None if last.logprobs is None else logprobs,
+    )
+
+
+def _finish_reason(finish: FinishInfo) -> str:
+    return "tool_calls" if finish.has_tool_calls and finish.reason == "stop" else finish.reason
 
 
 def _event(body: Json) -> str:

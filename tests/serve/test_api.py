@@ -196,12 +196,12 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools[0]: expected"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "'image_url' is not",
         ),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "role 'tool'"),
+        ({"messages": [{"role": "function", "content": "1"}]}, "role 'function'"),
         ({"messages": []}, "messages"),
         ({"messages": [1] * 10**6}, "more than 1024 items"),
         ({"temprature": 1}, "did you mean 'temperature'"),

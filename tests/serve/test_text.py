@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from support.models import tiny_model
+from support.replies import preferring
 from support.servers import CHAT_ROUTE, COMPLETION_ROUTE, eventually, serving, write_config
 
 PIECES = ["</s>", "<|im_start|>", "▁", "▁Hi", "user", "A", *(f"<0x{n:02X}>" for n in range(256))]
@@ -19,12 +20,6 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}as
 
 def byte_id(character):
     return ID[f"<0x{ord(character):02X}>"]
-
-
-def preferring(*ids):
-    """Options under which the model says each of these ids once, in order."""
-    bias = {token: 1000 - 100 * place for place, token in enumerate(ids)}
-    return {"temperature": 0, "logit_bias": bias, "presence_penalty": 2000}
 
 
 def sentencepiece_tokenizer():

@@ -41,10 +41,11 @@ class Server:
     def client(self, kind=openai.OpenAI, key=KEY):
         return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, *, method=None, headers=None):
         """The response, unread. A body that is not bytes is sent as JSON."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"authorization": f"Bearer {KEY}"})
+        headers = headers or {"authorization": f"Bearer {KEY}"}
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             return direct.open(request, timeout=60)
