@@ -133,6 +133,7 @@ def test_the_grammar_follows_tool_choice(models, kind):
     two = f"{weather}\n{weather}"
     only_clock = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
     assert accepts(two, tool_choice="required")
+    assert accepts(f"{weather}\n", tool_choice="required")
     assert accepts(f"<think>a</b>\n</think>\n\n{weather}", tool_choice=NAMED)
     assert accepts(f"a</think>{weather}", tool_choice=NAMED, **THINKING)
     assert not accepts(two, tool_choice="required", parallel_tool_calls=False)

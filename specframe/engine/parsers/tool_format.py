@@ -63,7 +63,8 @@ class TaggedFormat(ToolFormat):
 
     def grammar(self, *, parallel: bool) -> str:
         rules = [
-            "calls: call" + (r' ("\n" call)*' if parallel else ""),
+            # A newline after a call must not commit the model to another one.
+            r'calls: call ("\n" call)* "\n"?' if parallel else "calls: call",
             f'call: "{CALL_START}" after_tag',
             rf'after_tag: "\n" body "\n{CALL_END}"',
             # A lazy lexeme ends at its first match, and there it wins over `FREE_TEXT`.
