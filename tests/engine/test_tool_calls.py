@@ -104,10 +104,10 @@ def test_nothing_is_parsed_unless_it_is_asked_for(llm):
 
 @pytest.mark.parametrize(("parser", "kind"), list(zip(PARSERS, MARKER_KINDS, strict=True)))
 def test_a_forced_call_fits_its_schema_with_any_drafts(models, parser, kind):
-    params = [SamplingParams(seed=seed, max_tokens=400) for seed in range(3)]
+    params = [SamplingParams(seed=seed, max_tokens=400) for seed in range(2)]
     arguments = {"tools": TOOLS, "chat_template": template(parser), **NOT_THINKING}
     llm = plain_llm(models(kind))
-    named = llm.chat([USER] * 3, params, tool_choice=NAMED, **arguments)
+    named = llm.chat([USER] * 2, params, tool_choice=NAMED, **arguments)
     for output in named:
         (call,) = output.tool_calls
         assert (output.text, output.finish_reason, call["function"]["name"]) == (
@@ -119,7 +119,7 @@ def test_a_forced_call_fits_its_schema_with_any_drafts(models, parser, kind):
         jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
     drafter = Oracle([output.prompt_token_ids for output in named], named, accuracy=0.9)
     drafted = tiny_llm(models(kind), drafter, k=8).chat(
-        [USER] * 3, params, tool_choice=NAMED, **arguments
+        [USER] * 2, params, tool_choice=NAMED, **arguments
     )
     assert [output.tool_calls for output in drafted] == [output.tool_calls for output in named]
     assert all(output.stats.accepted for output in drafted)

@@ -1,4 +1,4 @@
-"""Tools, reasoning and vLLM's further routes, on a server that is started with vLLM's flags."""
+"""Tools, reasoning and vLLM's further routes and flags."""
 
 import json
 
@@ -11,38 +11,21 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from specframe.config.settings import Settings
 from support.replies import (
     CLOCK,
+    FIRST,
+    PHRASES,
+    SECOND,
     TOOLS,
     USER,
     WEATHER,
     marker_tokenizer,
     preferring,
-    save_chat_model,
-    template,
     tool,
 )
-from support.servers import CHAT_ROUTE, COMPLETION_ROUTE, serving, write_config
+from support.servers import CHAT_ROUTE, COMPLETION_ROUTE, ORIGIN
 
-FIRST = '\n{"name": "weather", "arguments": {"city": " Oslo", "days": 2}}\n</tool_call>\n'
-SECOND = '<tool_call>\n{"name": "clock", "arguments": {}}\n'
-PHRASES = ["Why", "Sure.", "Sunny.", FIRST, SECOND]
 TOKENIZER = marker_tokenizer("special", PHRASES)
 TWO_CALLS = ["<think>", "Why", "</think>", "Sure.", "<tool_call>", FIRST, SECOND, "</tool_call>"]
-ORIGIN = "http://localhost:3000"
 NOT_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("agents")
-    (folder / "chat.jinja").write_text("[file]" + template())
-    flags = [
-        *(save_chat_model(folder / "model", "special", PHRASES), "--served-model-name", "tiny"),
-        *("--chat-template", folder / "chat.jinja", "--reasoning-parser", "qwen3"),
-        *("--speculative-config", '{"method": "ngram"}', "--enable-auto-tool-choice"),
-        *("--max-model-len", "512", "--allowed-origins", json.dumps([ORIGIN])),
-    ]
-    with serving(write_config(folder, "overridden"), *flags) as running:
-        yield running
 
 
 def saying(*texts):

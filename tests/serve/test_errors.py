@@ -4,19 +4,13 @@ import json
 
 import pytest
 
-from support.servers import CHAT_ROUTE, COMPLETION_ROUTE, serving, write_config
+from support.servers import CHAT_ROUTE, COMPLETION_ROUTE
 
 PROMPTS = {
     CHAT_ROUTE: {"messages": [{"role": "user", "content": "a"}]},
     COMPLETION_ROUTE: {"prompt": "a"},
 }
 BAD_SCHEMA = {"type": "nope"}
-
-
-@pytest.fixture(scope="module")
-def server(tiny, tmp_path_factory):
-    with serving(write_config(tmp_path_factory.mktemp("errors"), tiny)) as running:
-        yield running
 
 
 def refusal(server, route, fields):
@@ -102,7 +96,7 @@ def test_other_mistakes_are_named(server, route, fields, param):
     assert (error["param"], error["code"]) == (param, None)
 
 
-@pytest.mark.parametrize("length", [256, 9000])
+@pytest.mark.parametrize("length", [512, 17000])
 def test_a_long_prompt_is_a_context_error(server, length):
     for route, fields in [
         (CHAT_ROUTE, chat("x" * length)),
@@ -111,5 +105,5 @@ def test_a_long_prompt_is_a_context_error(server, length):
         (COMPLETION_ROUTE, {"prompt": ["short", "x" * length]}),
     ]:
         error = refusal(server, route, fields)
-        assert error["message"].startswith("This model's maximum context length is 256 tokens")
+        assert error["message"].startswith("This model's maximum context length is 512 tokens")
         assert (error["param"], error["code"]) == (*fields, "context_length_exceeded")

@@ -50,6 +50,10 @@ WEATHER = tool(
 )
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 TOOLS = [WEATHER, CLOCK]
+# Tokens of the shared server's model. With a tag before and after them, they are two calls.
+FIRST = '\n{"name": "weather", "arguments": {"city": " Oslo", "days": 2}}\n</tool_call>\n'
+SECOND = '<tool_call>\n{"name": "clock", "arguments": {}}\n'
+PHRASES = ["Why", "Sure.", "Sunny.", FIRST, SECOND]
 
 
 def marker_tokenizer(kind, phrases=()):

@@ -17,6 +17,7 @@ from pathlib import Path
 import openai
 
 KEY = "test-key"
+ORIGIN = "http://localhost:3000"
 CHAT_ROUTE = "/v1/chat/completions"
 COMPLETION_ROUTE = "/v1/completions"
 
