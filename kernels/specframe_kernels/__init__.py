@@ -4,6 +4,7 @@ Each op runs a Triton kernel on CUDA tensors and a PyTorch reference implementat
 can be captured in a CUDA graph. Only the names below are public.
 """
 
+from specframe_kernels.decoder.subset_logits import subset_logits
 from specframe_kernels.decoder.tree_attention import tree_attention
 from specframe_kernels.sampling.drop_in import (
     chain_speculative_sampling_target_only,
@@ -36,6 +37,7 @@ __all__ = [
     "count_tokens",
     "process_logits",
     "sample_tokens",
+    "subset_logits",
     "token_logprobs",
     "token_probabilities",
     "tree_attention",

@@ -171,6 +171,7 @@ def call_decoder_ops():
     weight = torch.zeros(4096, 576, dtype=torch.bfloat16)
     for rows in (1, 64, 512):
         gemm.gemm(weight[:rows], weight, None, gated=rows == 1)
+    kernels.subset_logits(weight[None, :4], weight, integers(1, 576).long(), weight[:1], 512)
 
 
 if __name__ == "__main__":

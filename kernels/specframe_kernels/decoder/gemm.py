@@ -17,6 +17,7 @@ from specframe_kernels.decoder.pointwise import silu_and_mul
 from specframe_kernels.launch import (
     Pointer,
     Scalar,
+    Tile,
     await_inputs,
     launch,
     shared_memory_bytes,
@@ -29,7 +30,7 @@ _MULTIPROCESSORS = 132  # of an H100 or H200
 _SHORT_INPUTS = 2048
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     rows: int
     outputs: int
     inputs: int  # in 16-bit values
@@ -45,7 +46,7 @@ def is_faster_than_cublas(rows: int, weight: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose_tiling(rows: int, outputs: int, inputs: int, device: torch.device) -> _Tiling:
+def choose_tiling(rows: int, outputs: int, inputs: int, device: torch.device) -> Tiling:
     """The narrowest tile with at most one program for each multiprocessor was the fastest."""
     height = 16 if rows <= 16 else 64
     is_short = inputs < _SHORT_INPUTS
@@ -54,13 +55,13 @@ def _choose_tiling(rows: int, outputs: int, inputs: int, device: torch.device) -
     fitting = (x for x in widths if row_tiles * triton.cdiv(outputs, x) <= _MULTIPROCESSORS)
     width = next(fitting, 32 if rows <= 16 else 128 if rows <= 64 else None)
     if width is None:
-        tiling = _Tiling(rows=128, outputs=128, inputs=64, stages=3 if is_short else 5, warps=8)
+        tiling = Tiling(rows=128, outputs=128, inputs=64, stages=3 if is_short else 5, warps=8)
     else:
         depth = 64 if is_short else 256 if height + width <= 48 else 128
         stages = 4 if width == 128 else 6 if width == 64 else 8
         if height == 64 and not is_short:  # the rows take most of each stage, so use all that fit
             stages = 9
-        tiling = _Tiling(rows=height, outputs=width, inputs=depth, stages=stages)
+        tiling = Tiling(rows=height, outputs=width, inputs=depth, stages=stages)
     stage_bytes = 2 * tiling.inputs * (tiling.rows + tiling.outputs)
     return tiling._replace(stages=min(tiling.stages, shared_memory_bytes(device) // stage_bytes))
 
@@ -78,7 +79,7 @@ def gemm(
     num_rows = rows.shape[0]
     outputs, inputs = weight.shape
     out = rows.new_empty(num_rows, outputs // 2 if gated else outputs)
-    tiling = _choose_tiling(num_rows, outputs, inputs, rows.device)
+    tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
     depth = tiling.inputs * 2 // weight.element_size()
     launch(
         _gemm_kernel,
@@ -99,6 +100,32 @@ def gemm(
         num_warps=tiling.warps,
     )
     return out
+
+
+@triton.jit
+def dot_rows(
+    rows: Tile,
+    is_row: Tile,
+    weights: Tile,
+    inputs: Scalar,
+    INPUTS: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
+) -> Tile:
+    """[M, N] float32, from pointers to the starts of M rows and N weight rows, each [.., 1]."""
+    column = tl.arange(0, INPUTS)[None, :]
+    left = rows + column
+    right = weights + column
+    total = tl.zeros([rows.shape[0], weights.shape[0]], tl.float32)
+    for first in range(0, inputs, INPUTS):
+        if IS_RAGGED:
+            inside = first + column < inputs
+            values = tl.load(left + first, mask=is_row & inside, other=0.0)
+            factors = tl.load(right + first, mask=inside, other=0.0)
+        else:
+            values = tl.load(left + first, mask=is_row, other=0.0)
+            factors = tl.load(right + first)
+        total = tl.dot(values, tl.trans(factors), total, "ieee")
+    return total
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -129,19 +156,9 @@ def _gemm_kernel(
     weights = weight + output.to(tl.int64) * inputs
     await_inputs(PDL)
 
-    column = tl.arange(0, INPUTS)[None, :]
-    left = rows + row * inputs + column
-    right = weights[:, None] + column
-    total = tl.zeros([ROWS, OUTPUTS], tl.float32)
-    for first in range(0, inputs, INPUTS):
-        if IS_RAGGED:
-            inside = first + column < inputs
-            values = tl.load(left + first, mask=(row < num_rows) & inside, other=0.0)
-            factors = tl.load(right + first, mask=inside, other=0.0)
-        else:
-            values = tl.load(left + first, mask=row < num_rows, other=0.0)
-            factors = tl.load(right + first)
-        total = tl.dot(values, tl.trans(factors), total, "ieee")
+    total = dot_rows(
+        rows + row * inputs, row < num_rows, weights[:, None], inputs, INPUTS, IS_RAGGED
+    )
     if bias is not None:
         total += tl.load(bias + output).to(tl.float32)[None, :]
 

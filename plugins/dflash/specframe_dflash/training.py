@@ -18,7 +18,7 @@ from specframe import (
 from specframe_dflash.layout import spread_layers
 from specframe_dflash.trainable_layers import BlockLayers
 
-_NUM_DRAFTS = 7
+_NUM_DRAFTS = 5  # after minutes of training, under 5% of chains are right any further
 _NUM_LAYERS = 2
 _NUM_TAPS = 4
 _MAX_MARKOV_RANK = 256

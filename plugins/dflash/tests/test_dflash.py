@@ -252,7 +252,7 @@ def test_a_trained_head_gives_the_same_logits_in_speculators(
     arguments = ["--model", target, "--out", tmp_path, "--steps", 2, "--max-length", 64, *more]
     assert run("train", method, *arguments)[0] == 0
     head = load_in_speculators(tmp_path)
-    llm = tiny_llm(target, k=7, speculative={"model": tmp_path}, dtype="float32")
+    llm = tiny_llm(target, k=5, speculative={"model": tmp_path}, dtype="float32")
     with torch.no_grad():
         for history, drafting in record_rounds(llm, PROMPTS, replace(NARROW, max_tokens=4))[
             1

@@ -1,13 +1,14 @@
 """Adding the ids of each request's prompt to a head's reduced vocabulary."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 
 from specframe import DraftContext, RequestInfo
+from specframe_kernels import subset_logits
 
 Project = Callable[[torch.Tensor], torch.Tensor]
 
@@ -40,15 +41,14 @@ class PromptVocab:
         self._target_ids = ids.repeat(target.num_slots, 1)  # [num_slots, draft vocabulary + size]
         self._added_ids = self._target_ids[:, len(head_ids) :]
 
-        def weight_of(linear: Project, inputs: int) -> torch.Tensor:
-            return linear(torch.eye(inputs, dtype=target.dtype, device=target.device)).T
-
-        self._weight = _extend_weight(
-            weight_of(lm_head, width),
-            head_ids,
-            weight_of(context.model.logits, target.checkpoint.config.hidden_size),
-        )
-        self._bias = self._weight.new_full((target.num_slots, 1, len(self._fillers)), -math.inf)
+        identity = functools.partial(torch.eye, dtype=target.dtype, device=target.device)
+        head_bias = lm_head(identity(1, width).zero_())
+        head_weight = (lm_head(identity(width)) - head_bias).T
+        target_weight = context.model.logits(identity(target.checkpoint.config.hidden_size)).T
+        self._weight = _extend_weight(head_weight, head_ids, target_weight)
+        self._bias = head_bias.new_full(self._target_ids.shape, -math.inf)
+        self._bias[:, : len(head_ids)] = head_bias
+        self._added_bias = self._bias[:, len(head_ids) :]
 
     def add_request(self, request: RequestInfo) -> None:
         """If the prompt has too many ids, those nearest its end are kept."""
@@ -56,35 +56,32 @@ class PromptVocab:
         missing = [each for each in prompt if each not in self._head_ids]
         ids = list(dict.fromkeys(missing + self._fillers))[: len(self._fillers)]
         self._added_ids[request.slot].copy_(torch.tensor(ids), non_blocking=True)
-        self._bias[request.slot, :, : len(missing)] = _LOGIT_BIAS
-        self._bias[request.slot, :, len(missing) :] = -math.inf
+        self._added_bias[request.slot, : len(missing)] = _LOGIT_BIAS
+        self._added_bias[request.slot, len(missing) :] = -math.inf
 
     def for_batch(self, slots: torch.Tensor) -> tuple[Project, torch.Tensor]:
         """An LM head for these requests' rows, and their target ids [B, columns]."""
-        target_ids = self._target_ids.index_select(0, slots)
-        added_ids = target_ids[:, len(self._head_ids) :]
+        ids = self._target_ids.index_select(0, slots)
         bias = self._bias.index_select(0, slots)
-        # For a large batch, copying each request's rows would take more time and memory than
-        # computing every id's logit.
-        is_small = 2 * added_ids.numel() <= len(self._weight)
-        weights = self._weight[added_ids] if is_small else None  # [B, size, width]
+        num_shared = len(self._head_ids)
 
         def lm_head(states: torch.Tensor) -> torch.Tensor:
             by_request = states.unflatten(0, (len(slots), -1))
-            if weights is not None:
-                added = torch.baddbmm(bias, by_request, weights.mT)
-            else:
-                every_id = F.linear(by_request, self._weight)
-                added = bias + every_id.take_along_dim(added_ids[:, None], dim=2)
+            if states.is_cuda:
+                return subset_logits(by_request, self._weight, ids, bias, num_shared).flatten(0, 1)
+            # On the CPU, the head's own weights are packed for a faster GEMM.
+            added = subset_logits(
+                by_request, self._weight, ids[:, num_shared:], bias[:, num_shared:]
+            )
             return torch.cat([self._lm_head(states), added.flatten(0, 1)], dim=1)
 
-        return lm_head, target_ids
+        return lm_head, ids
 
 
 def _extend_weight(
     head_weight: torch.Tensor, head_ids: torch.Tensor, target_weight: torch.Tensor
 ) -> torch.Tensor:
-    """[V, width]: the target's LM head, under the linear map that best fits it to the head's rows.
+    """[V, width]: the head's rows, and for other ids the target's under the best linear map.
 
     The target's rows as they are would not do, since the head's drift from them in training.
     """
@@ -92,4 +89,4 @@ def _extend_weight(
     gram = known.T @ known
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
     mapping = torch.linalg.solve(gram, known.T @ head_weight.double())
-    return target_weight @ mapping.to(target_weight.dtype)
+    return (target_weight @ mapping.to(target_weight.dtype)).index_copy_(0, head_ids, head_weight)
