@@ -1,23 +1,36 @@
-"""A pre-norm decoder layer: attention, then an MLP."""
+"""A pre-norm decoder layer: a token mixer, then an MLP."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from specframe.layers.attention import Attention
-from specframe.layers.mlp import FeedForward
+from specframe.layers.mlp import MLP
 from specframe.layers.norm import HiddenAndResidual, Norm
 from specframe_kernels.decoder.paged_rows import PagedRows
 
-# A decoder layer of any backend. It takes its input, the rows and its layer of the KV cache.
+# A decoder layer of any backend. It takes its input, the rows and its layer of the cache.
 Layer = Callable[[HiddenAndResidual, PagedRows, torch.Tensor], HiddenAndResidual]
+# Attention or a recurrent layer. It takes normed [T, H], the rows and its layer of the cache.
+TokenMixer = Callable[[torch.Tensor, PagedRows, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward:
+    """The second half of a decoder layer."""
+
+    norm: Norm
+    mlp: MLP
+
+    def __call__(self, hidden: torch.Tensor, residual: torch.Tensor) -> HiddenAndResidual:
+        normed, residual = self.norm.of_sum(hidden, residual)
+        return self.mlp(normed), residual
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
     input_norm: Norm
-    attention: Attention
+    mixer: TokenMixer
     feed_forward: FeedForward
 
     def __call__(
@@ -30,4 +43,4 @@ class DecoderLayer:
     ) -> tuple[HiddenAndResidual, torch.Tensor]:
         """The layer's output, and its summed input, which heads use as auxiliary hidden states."""
         normed, residual = self.input_norm.of_sum(*states)
-        return self.feed_forward(self.attention(normed, rows, cache), residual), residual
+        return self.feed_forward(self.mixer(normed, rows, cache), residual), residual

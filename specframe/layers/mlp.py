@@ -1,21 +1,22 @@
 """The dense gated MLP."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from specframe.layers.linear import Linear
-from specframe.layers.norm import HiddenAndResidual, Norm
+
+# Dense or a mixture of experts: [T, H] to [T, H].
+MLP = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeedForward:
-    """The second half of a decoder layer: the post-attention norm, then a SwiGLU MLP."""
+class GatedMLP:
+    """SwiGLU."""
 
-    norm: Norm
     gate_up_proj: Linear
     down_proj: Linear
 
-    def __call__(self, hidden: torch.Tensor, residual: torch.Tensor) -> HiddenAndResidual:
-        normed, residual = self.norm.of_sum(hidden, residual)
-        return self.down_proj(self.gate_up_proj.gated(normed)), residual
+    def __call__(self, normed: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.gate_up_proj.gated(normed))

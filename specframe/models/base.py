@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from specframe.core.cache_spec import KVShape
-from specframe.model_loader.checkpoint import Checkpoint
 from specframe_kernels.decoder.paged_rows import PagedRows
 from specframe_kernels.decoder.pointwise import concat_rows
 
@@ -41,27 +40,6 @@ class CausalModel(ABC):
     @abstractmethod
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[T, H] to [T, V]."""
-
-
-class RegisteredModel(CausalModel):
-    """A model that the registry can check and load."""
-
-    @staticmethod
-    @abstractmethod
-    def check_config(checkpoint: Checkpoint) -> None:
-        """Raise SpecframeError if the model cannot run. It must not read the weights."""
-
-    @abstractmethod
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        *,
-        dtype: torch.dtype,
-        device: torch.device,
-        num_positions: int,
-        reproducible: bool,
-    ) -> None:
-        """Load the weights. No row's position reaches `num_positions`."""
 
 
 def concat_aux_states(

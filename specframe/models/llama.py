@@ -1,76 +1,163 @@
-"""The native model for the Llama, Mistral, Qwen2 and Qwen3 families."""
+"""The layers of Llama, from which other native families derive, and its close variants."""
 
-from collections.abc import Sequence
+import functools
+from typing import Any
 
 import torch
 
-from specframe.layers.decoder_layer import DecoderLayer
+from specframe.core.cache_spec import KVShape
+from specframe.layers.attention import Attention, KVWriter
+from specframe.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer
 from specframe.layers.linear import Linear
-from specframe.layers.norm import HiddenAndResidual
-from specframe.model_loader.checkpoint import Checkpoint
-from specframe.models.base import ModelOutput, RegisteredModel, concat_aux_states
-from specframe.models.layer_loader import LayerLoader
-from specframe.models.llama_config import LlamaLayerConfig
-from specframe_kernels.decoder.indexing import take_rows
-from specframe_kernels.decoder.paged_rows import PagedRows
+from specframe.layers.mlp import MLP, GatedMLP
+from specframe.layers.norm import Norm
+from specframe.layers.parameters import ParameterLoader
+from specframe.layers.rotary_embedding import build_cos_sin_cache, rotary_dim_of
+from specframe.model_loader.checkpoint import kv_shape_of
+from specframe.models.features import check_features, refuse
+from specframe_kernels.decoder.rotary import QKNorm
 
 
-class LlamaModel(RegisteredModel):
-    capturable = True
+class LlamaLayers:
+    """Builds a family's layers from a transformers config and a checkpoint's tensors.
 
-    @staticmethod
-    def check_config(checkpoint: Checkpoint) -> None:
-        LlamaLayerConfig.from_config(checkpoint.name, checkpoint.config)
+    A `prefix` is the full name of the module that is built, such as `model.layers.0.mlp`.
+    """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        *,
-        dtype: torch.dtype,
-        device: torch.device,
-        num_positions: int,
-        reproducible: bool,
-    ) -> None:
-        config = checkpoint.config
-        load = LayerLoader(
-            checkpoint, config, dtype, device, num_positions, reproducible, is_draft_head=False
+    has_partial_rope = False
+    has_qk_norm = False
+    has_output_gates = False
+    default_layer_type = "full_attention"
+
+    def __init__(self, config: Any, load: ParameterLoader, num_positions: int) -> None:
+        self.config = config
+        self.load = load
+        self.hidden_size: int = config.hidden_size
+        self.kv_shape = kv_shape_of(config)
+        self.q_size: int = config.num_attention_heads * self.kv_shape.head_dim
+        self._num_positions = num_positions
+
+    @classmethod
+    def check_config(cls, name: str, config: Any) -> None:
+        """Raise for a feature that these layers lack. `name` is the model's."""
+        if getattr(config, "is_heterogeneous", False):
+            refuse(name, "per_layer_config")
+        if not getattr(config, "is_causal", True):
+            refuse(name, "bidirectional attention (is_causal: false)")
+        check_features(name, config)
+        if config.hidden_act not in ("silu", "swish"):
+            refuse(name, f"the activation {config.hidden_act!r}")
+        if rotary_dim_of(config) != kv_shape_of(config).head_dim and not cls.has_partial_rope:
+            refuse(name, "partial_rotary_factor")
+        if getattr(config, "rope_interleaved", False):
+            refuse(name, "rope_interleaved")
+
+    @classmethod
+    def cache_specs(cls, config: Any) -> list[KVShape]:
+        """What each layer keeps between steps."""
+        return [kv_shape_of(config)] * config.num_hidden_layers
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return getattr(self.config, "attention_bias", False)
+
+    @property
+    def has_output_bias(self) -> bool:
+        # In a head for Qwen2 or GLM, `attention_bias` stands for the biases of q, k and v alone.
+        return self.has_qkv_bias and not self.load.infers_biases
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return getattr(self.config, "mlp_bias", False)
+
+    def layer(self, prefix: str, index: int, mixer: TokenMixer) -> DecoderLayer:
+        return DecoderLayer(
+            input_norm=self.norm(f"{prefix}.input_layernorm"),
+            mixer=mixer,
+            feed_forward=self.feed_forward(prefix, index),
         )
-        table_shape = (config.vocab_size, config.hidden_size)
-        prefixes = [f"model.layers.{index}" for index in range(checkpoint.num_layers)]
-        self.kv_shapes = [checkpoint.kv_shape] * len(prefixes)
-        self._embedding = load.tensor("model.embed_tokens.weight", *table_shape)
-        self._layers = [
-            DecoderLayer(
-                input_norm=load.norm(f"{prefix}.input_layernorm"),
-                attention=load.attention(prefix, index),
-                feed_forward=load.feed_forward(prefix),
-            )
-            for index, prefix in enumerate(prefixes)
-        ]
-        self._norm = load.norm("model.norm")
-        is_tied = config.tie_word_embeddings and not load.has("lm_head.weight")
-        head = self._embedding if is_tied else load.tensor("lm_head.weight", *table_shape)
-        self._lm_head = Linear(head, reproducible=reproducible)
-        load.refuse_unread("lm_head.", "model.norm.", *(f"{prefix}." for prefix in prefixes))
 
-    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return take_rows(self._embedding, tokens)
+    def mixer(self, layer_prefix: str, index: int) -> TokenMixer:
+        return self.attention(f"{layer_prefix}.self_attn", index, self.hidden_size)
 
-    def forward(
-        self,
-        tokens: torch.Tensor,
-        rows: PagedRows,
-        kv_layers: Sequence[torch.Tensor],
-        tapped_layers: Sequence[int] = (),
-    ) -> ModelOutput:
-        states: HiddenAndResidual = (self.embed(tokens), None)
-        aux_states = {}
-        for index, (layer, cache) in enumerate(zip(self._layers, kv_layers, strict=True)):
-            states, layer_input = layer.forward(states, rows, cache)
-            if index in tapped_layers:
-                aux_states[index] = layer_input
-        hidden, aux_states[len(self._layers)] = self._norm.of_sum(*states)
-        return ModelOutput(hidden=hidden, taps=concat_aux_states(aux_states, tapped_layers))
+    def feed_forward(self, layer_prefix: str, index: int) -> FeedForward:
+        return FeedForward(
+            norm=self.norm(f"{layer_prefix}.post_attention_layernorm"),
+            mlp=self.mlp(f"{layer_prefix}.mlp", index),
+        )
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._lm_head(hidden)
+    def norm(self, prefix: str, width: int | None = None) -> Norm:
+        weight = self.load.tensor(f"{prefix}.weight", width or self.hidden_size)
+        return Norm(weight, self.config.rms_norm_eps)
+
+    def mlp(self, prefix: str, index: int) -> MLP:
+        return self.gated_mlp(prefix, self.config.intermediate_size)
+
+    def gated_mlp(self, prefix: str, intermediate_size: int) -> GatedMLP:
+        gate_up = {f"{prefix}.{part}_proj": intermediate_size for part in ("gate", "up")}
+        down = {f"{prefix}.down_proj": self.hidden_size}
+        return GatedMLP(
+            gate_up_proj=self.load.linear(gate_up, self.hidden_size, has_bias=self.has_mlp_bias),
+            down_proj=self.load.linear(down, intermediate_size, has_bias=self.has_mlp_bias),
+        )
+
+    def attention(self, prefix: str, index: int, inputs: int) -> Attention:
+        q_size = 2 * self.q_size if self.has_output_gates else self.q_size
+        qkv = {f"{prefix}.q_proj": q_size, **self.kv_sizes(prefix)}
+        return Attention(
+            qkv_proj=self.load.linear(qkv, inputs, has_bias=self.has_qkv_bias),
+            o_proj=self.o_proj(prefix),
+            qk_norm=self.qk_norm(prefix),
+            cos_sin_cache=self.cos_sin_cache,
+            sliding_window=self.sliding_window(index),
+            has_gates=self.has_output_gates,
+        )
+
+    def kv_writer(self, prefix: str, inputs: int) -> KVWriter:
+        return KVWriter(
+            kv_proj=self.load.linear(self.kv_sizes(prefix), inputs, has_bias=self.has_qkv_bias),
+            qk_norm=self.qk_norm(prefix),
+            cos_sin_cache=self.cos_sin_cache,
+        )
+
+    def kv_sizes(self, prefix: str) -> dict[str, int]:
+        kv_size = self.kv_shape.num_heads * self.kv_shape.head_dim
+        return {f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size}
+
+    def o_proj(self, prefix: str) -> Linear:
+        outputs = {f"{prefix}.o_proj": self.hidden_size}
+        return self.load.linear(outputs, self.q_size, has_bias=self.has_output_bias)
+
+    def qk_norm(self, prefix: str) -> QKNorm | None:
+        if not self.has_qk_norm:
+            return None
+        norms = [self.norm(f"{prefix}.{part}_norm", self.kv_shape.head_dim) for part in "qk"]
+        return QKNorm(torch.stack([norm.weight for norm in norms]), self.config.rms_norm_eps)
+
+    def sliding_window(self, index: int) -> int | None:
+        layer_types = getattr(self.config, "layer_types", None)
+        layer_type = layer_types[index] if layer_types else self.default_layer_type
+        if layer_type != "sliding_attention":
+            return None
+        return getattr(self.config, "sliding_window", None)
+
+    @functools.cached_property
+    def cos_sin_cache(self) -> torch.Tensor:
+        rotary_dim = rotary_dim_of(self.config)
+        return build_cos_sin_cache(self.config, rotary_dim, self._num_positions, self.load.device)
+
+
+class MistralLayers(LlamaLayers):
+    default_layer_type = "sliding_attention"
+    has_qkv_bias = False
+    has_mlp_bias = False
+
+
+class Qwen2Layers(LlamaLayers):
+    has_qkv_bias = True
+    has_output_bias = False
+    has_mlp_bias = False
+
+
+class Qwen3Layers(LlamaLayers):
+    has_qk_norm = True

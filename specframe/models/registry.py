@@ -1,6 +1,6 @@
-"""The model registry: which class runs a checkpoint.
+"""The model registry: which layers run a checkpoint.
 
-To add a native model, subclass `RegisteredModel` in a file of this package and list it below.
+To add a native family, subclass `LlamaLayers` in a file of this package and list it below.
 Any other `model_type` runs on the transformers backend.
 """
 
@@ -8,26 +8,34 @@ from typing import Any
 
 import torch
 
+from specframe.layers.parameters import ParameterLoader
 from specframe.logs import log
 from specframe.model_loader.checkpoint import Checkpoint
-from specframe.models.base import CausalModel, RegisteredModel
-from specframe.models.llama import LlamaModel
+from specframe.models.base import CausalModel
+from specframe.models.llama import LlamaLayers, MistralLayers, Qwen2Layers, Qwen3Layers
+from specframe.models.native import NativeModel
 
-NATIVE_MODELS: dict[str, type[RegisteredModel]] = {
-    "llama": LlamaModel,
-    "mistral": LlamaModel,
-    "qwen2": LlamaModel,
-    "qwen3": LlamaModel,
+NATIVE_FAMILIES: dict[str, type[LlamaLayers]] = {
+    "llama": LlamaLayers,
+    "mistral": MistralLayers,
+    "qwen2": Qwen2Layers,
+    "qwen3": Qwen3Layers,
 }
 
 
 def is_native(config: Any) -> bool:
-    return config.model_type in NATIVE_MODELS
+    return config.model_type in NATIVE_FAMILIES
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
     """Raise if the config shows that the model cannot run. No weights are read."""
-    _model_class(checkpoint).check_config(checkpoint)
+    config = checkpoint.config
+    if is_native(config):
+        NATIVE_FAMILIES[config.model_type].check_config(checkpoint.name, config)
+        return
+    from specframe.models.transformers_backend.model import TransformersModel
+
+    TransformersModel.check_config(checkpoint)
 
 
 def load_model(
@@ -38,22 +46,17 @@ def load_model(
     *,
     reproducible: bool = False,
 ) -> CausalModel:
+    """No row's position may reach `num_positions`."""
     _warn_of_unused_layers(checkpoint)
-    return _model_class(checkpoint)(
-        checkpoint,
-        dtype=dtype,
-        device=device,
-        num_positions=num_positions,
-        reproducible=reproducible,
-    )
-
-
-def _model_class(checkpoint: Checkpoint) -> type[RegisteredModel]:
-    if is_native(checkpoint.config):
-        return NATIVE_MODELS[checkpoint.config.model_type]
+    config = checkpoint.config
+    if is_native(config):
+        family = NATIVE_FAMILIES[config.model_type]
+        family.check_config(checkpoint.name, config)
+        load = ParameterLoader(checkpoint, dtype=dtype, device=device, reproducible=reproducible)
+        return NativeModel(family(config, load, num_positions))
     from specframe.models.transformers_backend.model import TransformersModel
 
-    return TransformersModel
+    return TransformersModel(checkpoint, dtype=dtype, device=device)
 
 
 def _warn_of_unused_layers(checkpoint: Checkpoint) -> None:

@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specframe.layers.rotary_embedding import build_cos_sin_cache
 from specframe.model_loader.checkpoint import kv_shape_of, mlp_size_of
-from specframe.models.llama_config import is_llama_style
 
 Past = list[tuple[torch.Tensor, torch.Tensor]]  # each step's keys and values
 
+_FAMILIES_WITH_LLAMA_ROPE = {"llama", "mistral", "qwen2", "qwen3"}
 # Not cuDNN, which plans anew for every sequence length.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -44,6 +44,7 @@ class UnrolledLayer(nn.Module):
         if width % num_heads:  # which Llama's config does not allow
             num_heads = next(n for n in range(num_heads, 0, -1) if width % n == 0)
             num_kv_heads = num_heads
+        has_llama_rope = target.model_type in _FAMILIES_WITH_LLAMA_ROPE
         return LlamaConfig(
             vocab_size=target.vocab_size,
             hidden_size=width,
@@ -54,7 +55,7 @@ class UnrolledLayer(nn.Module):
             head_dim=head_dim,
             rms_norm_eps=getattr(target, "rms_norm_eps", 1e-6),
             max_position_embeddings=target.max_position_embeddings,
-            rope_parameters=dict(target.rope_parameters) if is_llama_style(target) else None,
+            rope_parameters=dict(target.rope_parameters) if has_llama_rope else None,
         )
 
     def forward(self, normed: torch.Tensor, residual: torch.Tensor, past: Past) -> torch.Tensor:

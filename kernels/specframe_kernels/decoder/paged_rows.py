@@ -140,7 +140,7 @@ class PagedRows:
         )
 
     def rope_factors(self, cos_sin_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """RoPE's factors, each [T, 1, d]: for a head, and for it with its halves swapped."""
+        """RoPE's factors, each [T, 1, rotary dim]: for a head, and with its halves swapped."""
         if cos_sin_cache not in self._rope_factors:
             cos, sin = cos_sin_cache.index_select(0, self.positions).chunk(2, dim=1)
             factors = (torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2))

@@ -1,4 +1,4 @@
-"""Row-wise ops: RMS norm, concatenation and the gated activation."""
+"""Row-wise ops: RMS norm, concatenation and gated activations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,9 @@ _ACTIVATIONS_PER_PROGRAM = 1024
 
 
 def rms_norm_reference(hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """A `weight` that is wider than `hidden` is applied before the result is rounded."""
+    if weight.dtype != hidden.dtype:
+        return rms_norm_reference(hidden.to(weight.dtype), weight, eps).to(hidden.dtype)
     return torch.rms_norm(hidden, weight.shape, weight, eps)
 
 
@@ -108,8 +111,9 @@ def _add_rms_norm_kernel(
     values = tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
-        tl.store(total + offsets, values.to(gain.dtype), mask=inside)
-        values = values.to(gain.dtype).to(tl.float32)
+        rounded = values.to(total.dtype.element_ty)
+        tl.store(total + offsets, rounded, mask=inside)
+        values = rounded.to(tl.float32)
     tl.store(normed + offsets, _rms_norm(values, gain, WIDTH, eps), mask=inside)
 
 
@@ -170,3 +174,46 @@ def _silu_and_mul_kernel(
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=inside)
+
+
+def sigmoid_gate(values: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    """`values` * sigmoid(`gates`), both [T, heads, d]. `gates` may be a view with dense heads."""
+    if not uses_triton(values):
+        return values * gates.sigmoid()
+    num_rows, heads, head_dim = values.shape
+    out = values.new_empty(values.shape)
+    launch(
+        _sigmoid_gate_kernel,
+        (num_rows, triton.cdiv(heads * head_dim, _ACTIVATIONS_PER_PROGRAM)),
+        values=values.contiguous(),
+        gates=gates,
+        out=out,
+        row_stride=gates.stride(0),
+        head_stride=gates.stride(1),
+        WIDTH=heads * head_dim,
+        HEAD_DIM=head_dim,
+        COLUMNS=_ACTIVATIONS_PER_PROGRAM,
+    )
+    return out
+
+
+@triton.jit
+def _sigmoid_gate_kernel(
+    values: Pointer,
+    gates: Pointer,
+    out: Pointer,
+    row_stride: Scalar,
+    head_stride: Scalar,
+    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gates += row * row_stride + columns // HEAD_DIM * head_stride + columns % HEAD_DIM
+    await_inputs(PDL)
+    gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
+    value = tl.load(values + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, value * tl.sigmoid(gate), mask=inside)

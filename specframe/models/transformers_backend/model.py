@@ -11,7 +11,7 @@ import transformers
 
 from specframe.errors import SpecframeError, first_line
 from specframe.model_loader.checkpoint import Checkpoint
-from specframe.models.base import ModelOutput, RegisteredModel, concat_aux_states
+from specframe.models.base import CausalModel, ModelOutput, concat_aux_states
 from specframe.models.features import check_features, refuse
 from specframe.models.transformers_backend.attention import attending, scratch_kv_layers
 from specframe.models.transformers_backend.capturability import can_capture
@@ -28,7 +28,7 @@ _PROBE_TOKENS = 8
 _RECURRENT_LAYERS = {"linear_attention", "hybrid", "mamba", "conv"}
 
 
-class TransformersModel(RegisteredModel):
+class TransformersModel(CausalModel):
     @staticmethod
     def check_config(checkpoint: Checkpoint) -> None:
         config = checkpoint.config
@@ -47,15 +47,7 @@ class TransformersModel(RegisteredModel):
         check_features(checkpoint.name, config)
         _trace_without_weights(checkpoint, model_class)
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        *,
-        dtype: torch.dtype,
-        device: torch.device,
-        num_positions: int,
-        reproducible: bool,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, dtype: torch.dtype, device: torch.device) -> None:
         model = _load(checkpoint, dtype, device).to(device).eval().requires_grad_(False)
         self._model = model
         self._name = checkpoint.name

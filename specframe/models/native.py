@@ -1,0 +1,53 @@
+"""The decoder that runs every native family."""
+
+from collections.abc import Sequence
+
+import torch
+
+from specframe.layers.norm import HiddenAndResidual
+from specframe.models.base import CausalModel, ModelOutput, concat_aux_states
+from specframe.models.llama import LlamaLayers
+from specframe_kernels.decoder.indexing import take_rows
+from specframe_kernels.decoder.paged_rows import PagedRows
+
+
+class NativeModel(CausalModel):
+    capturable = True
+
+    def __init__(self, family: LlamaLayers) -> None:
+        config = family.config
+        load = family.load
+        prefixes = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
+        self.kv_shapes = family.cache_specs(config)
+        self._embedding = load.tensor(
+            "model.embed_tokens.weight", config.vocab_size, config.hidden_size
+        )
+        self._layers = [
+            family.layer(prefix, index, family.mixer(prefix, index))
+            for index, prefix in enumerate(prefixes)
+        ]
+        self._norm = family.norm("model.norm")
+        self._lm_head = load.lm_head(self._embedding, may_be_tied=config.tie_word_embeddings)
+        load.refuse_unread("lm_head.", "model.norm.", *(f"{prefix}." for prefix in prefixes))
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return take_rows(self._embedding, tokens)
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        rows: PagedRows,
+        kv_layers: Sequence[torch.Tensor],
+        tapped_layers: Sequence[int] = (),
+    ) -> ModelOutput:
+        states: HiddenAndResidual = (self.embed(tokens), None)
+        aux_states = {}
+        for index, (layer, cache) in enumerate(zip(self._layers, kv_layers, strict=True)):
+            states, layer_input = layer.forward(states, rows, cache)
+            if index in tapped_layers:
+                aux_states[index] = layer_input
+        hidden, aux_states[len(self._layers)] = self._norm.of_sum(*states)
+        return ModelOutput(hidden=hidden, taps=concat_aux_states(aux_states, tapped_layers))
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._lm_head(hidden)
