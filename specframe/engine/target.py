@@ -8,7 +8,7 @@ from specframe.contract.context import Target
 from specframe.errors import SpecframeError
 from specframe.executor.device import default_dtype, resolve_device, total_memory
 from specframe.logs import log
-from specframe.model_loader.checkpoint import Checkpoint, mlp_size_of
+from specframe.model_loader.checkpoint import Checkpoint, dense_mlp_size_of, num_experts_of
 from specframe.models.registry import check_supported, is_native
 
 _DEFAULT_TOKEN_BUDGET = {"cuda": 8192, "cpu": 2048}
@@ -76,7 +76,7 @@ def _check_memory(checkpoint: Checkpoint, device: torch.device, dtype: torch.dty
     """By a lower bound, before the download. On the CPU, running out kills without a message."""
     config = checkpoint.config
     width = config.hidden_size
-    mlp_size = mlp_size_of(config) or 0
+    mlp_size = 0 if num_experts_of(config) else dense_mlp_size_of(config) or 0
     layer = 2 * width * width + (3 * width * mlp_size if is_native(config) else 0)
     # On the CPU, a 16-bit checkpoint keeps its width.
     value_bytes = dtype.itemsize if checkpoint.random_weights or device.type == "cuda" else 2

@@ -45,6 +45,26 @@ class ParameterLoader:
         bias = torch.cat(biases) if has_bias else None
         return Linear(weight, bias, reproducible=self._reproducible)
 
+    def experts(
+        self,
+        *,
+        prefix: str,
+        num_experts: int,
+        stacked_name: str,
+        outputs: Mapping[str, int],
+        inputs: int,
+    ) -> torch.Tensor:
+        """[E, sum of `outputs`, inputs], from the tensor `stacked_name` or from each expert."""
+        if self.has(f"{prefix}.{stacked_name}"):
+            shape = (num_experts, sum(outputs.values()), inputs)
+            return self.tensor(f"{prefix}.{stacked_name}", *shape)
+        weights = [
+            self.tensor(f"{prefix}.{expert}.{name}.weight", size, inputs)
+            for expert in range(num_experts)
+            for name, size in outputs.items()
+        ]
+        return torch.cat(weights).unflatten(0, (num_experts, -1))
+
     def lm_head(self, embedding: torch.Tensor, *, may_be_tied: bool) -> Linear:
         if may_be_tied and not self.has("lm_head.weight"):
             return Linear(embedding, reproducible=self._reproducible)

@@ -19,6 +19,7 @@ _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "mask_embedding.pt")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # Families that ship as remote code, and differ from another family only by extra tensors.
 _SAME_ARCHITECTURE = {"mimo": "qwen2"}
+_NUM_EXPERTS_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -170,7 +171,7 @@ class Checkpoint:
 
     def open_weights(self) -> Weights:
         if self.random_weights:
-            return RandomWeights()
+            return RandomWeights(has_experts=any(map(self._declares, _NUM_EXPERTS_KEYS)))
         for single in _WEIGHT_FILES:
             index = self.folder / f"{single}.index.json"
             files = [single]
@@ -180,6 +181,10 @@ class Checkpoint:
             if index.exists() or (folder / single).exists():
                 return Weights(self.name, [folder / file for file in files])
         raise SpecframeError(f"{self.name} lacks {' or '.join(_WEIGHT_FILES)}")
+
+    def _declares(self, key: str) -> bool:
+        """From the raw config, since transformers cannot read every draft head's."""
+        return bool((self.raw_config.get("text_config") or self.raw_config).get(key))
 
 
 def layer_configs(config: Any) -> Sequence[Any]:
@@ -198,8 +203,29 @@ def kv_shape_of(config: Any) -> KVShape:
     )
 
 
+def num_experts_of(config: Any) -> int:
+    """The routed experts of a layer that has any, or 0 for a dense model."""
+    layer = layer_configs(config)[-1]
+    counts = (getattr(layer, key, None) for key in _NUM_EXPERTS_KEYS)
+    return next((count for count in counts if isinstance(count, int)), 0)
+
+
 def mlp_size_of(config: Any) -> int | None:
-    """The widest MLP's, if the config gives it."""
+    """The most intermediate values that a row has in one MLP, over the experts that it visits."""
+    layer = layer_configs(config)[-1]
+    dense_size = dense_mlp_size_of(config) or 0
+    expert_size = getattr(layer, "moe_intermediate_size", None)
+    num_visited = getattr(layer, "num_experts_per_tok", None)
+    if not (num_experts_of(config) and isinstance(num_visited, int)):
+        return dense_size or None
+    num_visited += getattr(layer, "n_shared_experts", None) or 0
+    routed_size = num_visited * (expert_size if isinstance(expert_size, int) else dense_size)
+    shared_size = getattr(layer, "shared_expert_intermediate_size", None) or 0
+    return max(dense_size, routed_size + shared_size)
+
+
+def dense_mlp_size_of(config: Any) -> int | None:
+    """The largest `intermediate_size`, if the config has one."""
     sizes: list[int] = []
     for layer in layer_configs(config):
         size = getattr(layer, "intermediate_size", None) or []

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from specframe.errors import SpecframeError, first_line
 
 _FP8_BLOCK = 128
+_RANDOM_STD = 0.02
 # From the names in a multimodal checkpoint to those that its text model has when saved alone.
 _TEXT_MODEL_RENAMES = {
     r"^(?:model\.)?(?:language|text)_model\.lm_head\.": "lm_head.",
@@ -89,8 +90,11 @@ class Weights:
 class RandomWeights(Weights):
     """Makes up any tensor that is read. The same name gives the same values on one device."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_experts: bool) -> None:
         super().__init__("random weights", [])
+        # Random attention averages its context, so after a few layers all rows are alike and would
+        # choose the same experts. An embedding that outweighs the layers keeps them apart.
+        self._embedding_std = 16.0 if has_experts else _RANDOM_STD
 
     def read(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -99,4 +103,5 @@ class RandomWeights(Weights):
         tensor = torch.zeros(tuple(shape), dtype=dtype, device=device)
         if not dtype.is_floating_point:
             return tensor
-        return tensor.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+        std = self._embedding_std if name.endswith("embed_tokens.weight") else _RANDOM_STD
+        return tensor.normal_(1.0 if "norm" in name else 0.0, std, generator=generator)

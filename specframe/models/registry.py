@@ -12,14 +12,18 @@ from specframe.layers.parameters import ParameterLoader
 from specframe.logs import log
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.models.base import CausalModel
+from specframe.models.glm4_moe import Glm4MoeLayers
 from specframe.models.llama import LlamaLayers, MistralLayers, Qwen2Layers, Qwen3Layers
 from specframe.models.native import NativeModel
+from specframe.models.qwen3_moe import Qwen3MoeLayers
 
 NATIVE_FAMILIES: dict[str, type[LlamaLayers]] = {
+    "glm4_moe": Glm4MoeLayers,
     "llama": LlamaLayers,
     "mistral": MistralLayers,
     "qwen2": Qwen2Layers,
     "qwen3": Qwen3Layers,
+    "qwen3_moe": Qwen3MoeLayers,
 }
 
 

@@ -18,11 +18,13 @@ from specframe_kernels.decoder import (
     deferred_states,
     draft_selection,
     draft_vocab,
+    experts,
     gemm,
     indexing,
     kv_commit,
     pointwise,
     rotary,
+    routing,
     token_table,
     tree_attention,
 )
@@ -174,11 +176,25 @@ def call_decoder_ops():
     kernels.subset_logits(weight[None, :4], weight, integers(1, 576).long(), weight[:1], 512)
 
 
+def call_expert_ops():
+    gate_up = torch.zeros(4, 512, 256, dtype=torch.bfloat16)
+    down = torch.zeros(4, 256, 256, dtype=torch.bfloat16)
+    softmax = routing.RoutingRule(num_experts=4, top_k=2, renormalize=True)
+    grouped = dataclasses.replace(softmax, correction_bias=torch.zeros(4), num_groups=2)
+    for num_rows, rule in [(1, softmax), (256, grouped)]:
+        rows = torch.zeros(num_rows, 256, dtype=torch.bfloat16)
+        logits = torch.zeros(num_rows, 4)
+        routes = routing.route(logits, rule)
+        outputs = experts.apply_experts(rows, routes.experts, gate_up, down)
+    experts.sum_experts(outputs, routes, rows, logits[:, 0])
+
+
 if __name__ == "__main__":
     compile_instead_of_launching()
     call_sampling_ops()
     call_tree_ops()
     call_decoder_ops()
+    call_expert_ops()
     for kernel in COMPILED:
         waits = "griddepcontrol.wait" in kernel.asm["ptx"] and kernel.metadata.launch_pdl
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "waits": waits}))

@@ -26,11 +26,16 @@ OTHER_FAMILIES = {
     "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     "gemma3_text": _GEMMA,
-    "qwen3_moe": _EXPERTS | {"num_experts": 4},
-    "glm4_moe": _ROUTED | {"head_dim": 8, "use_qk_norm": True},
+    "qwen2_moe": _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
     "deepseek_v3": _ROUTED
     | {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}
     | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
+}
+NATIVE_MIXTURES = {
+    "qwen3_moe": _EXPERTS | {"num_experts": 6, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "glm4_moe": _ROUTED
+    | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+    | {"routed_scaling_factor": 2.5, "head_dim": 16, "use_qk_norm": True, "attention_bias": True},
 }
 
 
@@ -58,6 +63,9 @@ def tiny_model(family="llama", seed=0, **overrides):
         # Left at 1 and 0, a swapped norm or a dropped bias would go unnoticed.
         if parameter.ndim == 1:
             torch.nn.init.normal_(parameter, 1.0 if "norm" in name else 0.0, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            torch.nn.init.normal_(buffer, 0.0, 0.2)
     return model
 
 

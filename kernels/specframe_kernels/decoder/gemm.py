@@ -67,18 +67,27 @@ def choose_tiling(rows: int, outputs: int, inputs: int, device: torch.device) ->
 
 
 def gemm(
-    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    *,
+    gated: bool = False,
+    keeps_float32: bool = False,
 ) -> torch.Tensor:
     """`rows` [T, K] times contiguous `weight` [N, K], as [T, N].
 
     If `gated`, the result's halves are a gate and a value, and [T, N / 2] is silu(gate) * value.
+    With `keeps_float32`, the sums are not rounded to 16 bits.
     """
+    dtype = torch.promote_types(rows.dtype, torch.float32) if keeps_float32 else rows.dtype
     if not uses_triton(rows):
-        result = F.linear(rows, weight, bias)
+        result = F.linear(
+            rows.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        )
         return silu_and_mul(result) if gated else result
     num_rows = rows.shape[0]
     outputs, inputs = weight.shape
-    out = rows.new_empty(num_rows, outputs // 2 if gated else outputs)
+    out = rows.new_empty(num_rows, outputs // 2 if gated else outputs, dtype=dtype)
     tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
     depth = tiling.inputs * 2 // weight.element_size()
     launch(
@@ -128,6 +137,37 @@ def dot_rows(
     return total
 
 
+@triton.jit
+def weight_rows_of(
+    first_output: Scalar, outputs: Scalar, OUTPUTS: tl.constexpr, GATED: tl.constexpr
+) -> Tile:
+    """[OUTPUTS]: the weight's rows for a tile. Past the end they wrap, so loads need no mask."""
+    output = (first_output + tl.arange(0, OUTPUTS)) % outputs
+    if GATED:  # a gate and its value side by side
+        output = output // 2 + output % 2 * (outputs // 2)
+    return output
+
+
+@triton.jit
+def store_outputs(
+    out: Pointer,
+    total: Tile,
+    row: Tile,
+    is_row: Tile,
+    first_output: Scalar,
+    outputs: Scalar,
+    GATED: tl.constexpr,
+) -> None:
+    """Store `total` [M, N], whose columns follow `weight_rows_of`, at `row` [M, 1] of `out`."""
+    if GATED:
+        gate, value = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+        total = gate * tl.sigmoid(gate) * value
+        first_output //= 2
+        outputs //= 2
+    column = first_output + tl.arange(0, total.shape[1])[None, :]
+    tl.store(out + row * outputs + column, total, mask=is_row & (column < outputs))
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _gemm_kernel(
     rows: Pointer,
@@ -150,9 +190,7 @@ def _gemm_kernel(
     within = tl.program_id(0) % per_group
     row = ((first_tile + within % row_tiles) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     first_output = within // row_tiles * OUTPUTS
-    output = (first_output + tl.arange(0, OUTPUTS)) % outputs
-    if GATED:  # a gate and its value side by side
-        output = output // 2 + output % 2 * (outputs // 2)
+    output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
     weights = weight + output.to(tl.int64) * inputs
     await_inputs(PDL)
 
@@ -161,16 +199,4 @@ def _gemm_kernel(
     )
     if bias is not None:
         total += tl.load(bias + output).to(tl.float32)[None, :]
-
-    if GATED:
-        gate, value = tl.split(tl.reshape(total, [ROWS, OUTPUTS // 2, 2]))
-        out_column = first_output // 2 + tl.arange(0, OUTPUTS // 2)[None, :]
-        wanted = (row < num_rows) & (out_column < outputs // 2)
-        tl.store(
-            out + row * (outputs // 2) + out_column, gate * tl.sigmoid(gate) * value, mask=wanted
-        )
-    else:
-        out_column = first_output + tl.arange(0, OUTPUTS)[None, :]
-        tl.store(
-            out + row * outputs + out_column, total, mask=(row < num_rows) & (out_column < outputs)
-        )
+    store_outputs(out, total, row, row < num_rows, first_output, outputs, GATED)

@@ -17,17 +17,25 @@ from support.heads import (
     assert_graphs_draft_as_the_cpu_does,
     record_rounds,
 )
-from support.models import OTHER_FAMILIES, ids, save_tiny_model, tiny_llm, tiny_model
+from support.models import (
+    NATIVE_MIXTURES,
+    OTHER_FAMILIES,
+    ids,
+    save_tiny_model,
+    tiny_llm,
+    tiny_model,
+)
 
 DEPTH, WIDTH = 2, 32
 DEEPSEEK_NAMES = ("enorm", "hnorm", "shared_head.norm", "eh_proj")
 MIMO_NAMES = ("token_layernorm", "hidden_layernorm", "final_layernorm", "input_proj")
 MTP = {"method": "mtp"}
+FAMILIES = OTHER_FAMILIES | NATIVE_MIXTURES
 
 
 def random_module(folder, family, prefix, names, seed):
     """The last layer of another model as transformers saves it, and the tensors around it."""
-    tiny_model(family, seed, **OTHER_FAMILIES.get(family, {})).save_pretrained(folder / "donor")
+    tiny_model(family, seed, **FAMILIES.get(family, {})).save_pretrained(folder / "donor")
     layer = f"model.layers.{DEPTH - 1}"
     saved = load_file(folder / "donor" / "model.safetensors")
     tensors = {k.replace(layer, prefix): v.clone() for k, v in saved.items() if k.startswith(layer)}
@@ -38,7 +46,7 @@ def random_module(folder, family, prefix, names, seed):
 def save_with_modules(folder, family, count=1):
     is_mimo = family == "mimo"
     family = "qwen2" if is_mimo else family
-    save_tiny_model(folder, family, **OTHER_FAMILIES.get(family, {}))
+    save_tiny_model(folder, family, **FAMILIES.get(family, {}))
     tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
     for index in range(count):
         prefix = f"model.mtp_layers.{index}" if is_mimo else f"model.layers.{DEPTH + index}"
@@ -148,7 +156,9 @@ def test_a_vanilla_tree_is_its_chain_with_the_runners_up_as_leaves(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "count"), [("mimo", 1), ("llama", 2), ("deepseek_v3", 1)])
+@pytest.mark.parametrize(
+    ("family", "count"), [("mimo", 1), ("llama", 2), ("deepseek_v3", 1), ("glm4_moe", 1)]
+)
 def test_graphs_draft_as_the_cpu_does(tmp_path, family, count):
     assert_graphs_draft_as_the_cpu_does(save_with_modules(tmp_path, family, count), MTP)
 
@@ -191,7 +201,7 @@ def test_a_llama_head_may_have_qkv_biases_and_any_number_of_heads(tiny, tmp_path
 
 @pytest.mark.parametrize("family", ["llama", "glm4_moe"])
 def test_a_head_that_does_not_fit_is_refused(tmp_path, family):
-    target = save_tiny_model(tmp_path, family, **OTHER_FAMILIES.get(family, {}))
+    target = save_tiny_model(tmp_path, family, **FAMILIES.get(family, {}))
     with pytest.raises(SpecframeError, match="has no MTP head"):
         tiny_llm(target, speculative=MTP)
     tensors = random_module(tmp_path, family, "model.layers.2", DEEPSEEK_NAMES, 1)
