@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specframe.layers.rotary_embedding import build_cos_sin_cache
-from specframe.model_loader.checkpoint import kv_shape_of, mlp_size_of
+from specframe.model_loader.checkpoint import dense_mlp_size_of, kv_shape_of
 
 Past = list[tuple[torch.Tensor, torch.Tensor]]  # each step's keys and values
 
@@ -48,7 +48,7 @@ class UnrolledLayer(nn.Module):
         return LlamaConfig(
             vocab_size=target.vocab_size,
             hidden_size=width,
-            intermediate_size=mlp_size_of(target) or 3 * width,
+            intermediate_size=dense_mlp_size_of(target) or 3 * width,
             num_hidden_layers=1,
             num_attention_heads=num_heads,
             num_key_value_heads=num_kv_heads,
