@@ -1,4 +1,4 @@
-"""What a layer keeps in the cache."""
+"""What a layer keeps between steps."""
 
 from typing import NamedTuple
 
@@ -8,3 +8,14 @@ class KVShape(NamedTuple):
 
     num_heads: int
     head_dim: int
+
+
+class RecurrentShape(NamedTuple):
+    """What one recurrent layer keeps for one request, however long that is."""
+
+    state: tuple[int, int, int]  # [heads, key dim, value dim]
+    input_size: int  # of a position that waits to be committed
+    history: int  # the committed positions whose inputs its convolution still reads
+
+
+CacheSpec = KVShape | RecurrentShape

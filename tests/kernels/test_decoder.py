@@ -68,19 +68,23 @@ def test_attention_gives_a_row_the_same_bits_in_any_launch(dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("with_norms", [False, True])
-def test_rope_and_cache_write_equal_their_reference(dtype, with_norms):
-    qkv = torch.randn(7, 21, 24).to(dtype)
-    gains = torch.randn(2, 24).to(dtype)
-    cos_sin_cache = torch.randn(12, 2, 12)
+@pytest.mark.parametrize(
+    ("with_norms", "rotary_dim", "has_gates"),
+    [(False, 24, False), (True, 24, False), (True, 6, True)],
+)
+def test_rope_and_cache_write_equal_their_reference(dtype, with_norms, rotary_dim, has_gates):
+    qkv = torch.randn(7, 21 + 15 * has_gates, 24).to(dtype)
+    gains = torch.randn(2, 24).to(torch.float32 if has_gates else dtype)
+    cos_sin_cache = torch.randn(12, 2, rotary_dim // 2)
     table = torch.tensor([[2, 1, 0], [3, 0, 0]], dtype=torch.int32)
 
     def run(backend):
         cache = torch.zeros(2, 3, 16, 24, dtype=dtype, device=backend.device)
         rows = paged_rows(backend, table, 4, [(0, 2, 4), (1, 3, 3)])  # the last two have no page
         norms = QKNorm(gains.to(backend.device), 1e-6) if with_norms else None
+        cos_sin = cos_sin_cache.to(cache.device)
         queries = rope_and_cache(
-            qkv.to(cache.device), rows, cache, cos_sin_cache.to(cache.device), norms
+            qkv.to(cache.device), rows, cache, cos_sin, norms, has_gates=has_gates
         )
         assert cache.any(dim=(0, 1, 3)).nonzero().flatten().tolist() == [4, 5, 10, 11, 15]
         return queries, cache

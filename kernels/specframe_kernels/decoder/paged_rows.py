@@ -53,6 +53,15 @@ class TreeRows:
     ancestors: torch.Tensor  # int64, as in `RowGroup`
 
 
+class RecurrentSlots(NamedTuple):
+    """Where each slot's recurrent state lies. All are int32, and entry 0 stands for none."""
+
+    lengths: torch.Tensor  # [slots]: a row at a later position is a draft, and may be rolled back
+    entries: torch.Tensor  # [slots]
+    # Shaped like the page table: the entry that gets a copy of the state at each page's end.
+    snapshots: torch.Tensor | None = None
+
+
 @dataclass(kw_only=True)
 class RequestKeys:
     """What the reference attention needs of one request."""
@@ -104,10 +113,11 @@ class PagedRows:
     page_size: int
     # [T] int32: where in its request's pages each row's K and V go. None means at its position.
     kv_indices: torch.Tensor | None = None
+    recurrent: RecurrentSlots | None = None
 
     @classmethod
     def whole_texts(cls, count: int, length: int, device: torch.device) -> Self:
-        """`count` texts from position 0, in a cache of 1 + count * length rows."""
+        """`count` texts from position 0, in caches of 1 + count * length rows, or count entries."""
         rows = torch.arange(count * length, dtype=torch.int32, device=device)
         starts = torch.arange(count + 1, dtype=torch.int32, device=device) * length
         group = RowGroup(starts=starts, first_row=0, num_rows=count * length, max_rows=length)
@@ -117,6 +127,7 @@ class PagedRows:
             groups=(group,),
             page_table=(rows + 1).view(count, length),
             page_size=1,
+            recurrent=RecurrentSlots(lengths=starts.diff(), entries=rows[:count]),
         )
 
     def shifted(self, offset: int) -> Self:
