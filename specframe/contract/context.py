@@ -7,10 +7,11 @@ import torch
 
 from specframe.contract.metadata import SpecMetadata
 from specframe.contract.resources import ResourceManager
+from specframe.core.cache_spec import CacheSpec
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.models.base import CausalModel
 from specframe.models.layer_loader import LayerLoader
-from specframe.models.registry import check_supported, load_model
+from specframe.models.registry import cache_specs_of, check_supported, load_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,11 @@ class Target:
         checkpoint = self.open_head(name)
         check_supported(checkpoint)
         return checkpoint
+
+    @staticmethod
+    def cache_specs_of(checkpoint: Checkpoint) -> tuple[CacheSpec, ...]:
+        """The `SpecMetadata.kv_shapes` of such a model, with any recurrent layers among them."""
+        return cache_specs_of(checkpoint.config)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from specframe.config.speculative import MAX_DRAFTS
-from specframe.core.cache_spec import KVShape
+from specframe.core.cache_spec import CacheSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +14,8 @@ class SpecMetadata:
     # The number of layers names the last layer's output.
     tapped_layers: tuple[int, ...] = ()
     # One for each KV layer. Left empty, any that `get_num_spec_layers` asks for are the target's.
-    kv_shapes: tuple[KVShape, ...] = ()
+    # For a whole draft model, give `Target.cache_specs_of` it.
+    kv_shapes: tuple[CacheSpec, ...] = ()
     # The positions that `draft` may write KV at, from the last token on. Any mode gets two more
     # than its drafts, so only a longer block needs this.
     num_lookahead_tokens: int = 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from specframe.core.cache_spec import KVShape
+from specframe.core.cache_spec import CacheSpec, KVShape
 from specframe_kernels.decoder.paged_rows import PagedRows
 from specframe_kernels.decoder.pointwise import concat_rows
 
@@ -20,8 +20,13 @@ class ModelOutput:
 class CausalModel(ABC):
     """What the engine and the drafters call."""
 
-    kv_shapes: list[KVShape]  # one for each layer of the KV cache
+    kv_shapes: list[KVShape]  # one for each attention layer
     capturable: bool  # in a CUDA graph
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """One for each of the `kv_layers` that `forward` takes, recurrent layers included."""
+        return tuple(self.kv_shapes)
 
     @abstractmethod
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from specframe.core.cache_spec import KVShape
+from specframe.core.cache_spec import CacheSpec
 from specframe.layers.attention import Attention, KVWriter
 from specframe.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer
 from specframe.layers.linear import Linear
@@ -27,6 +27,7 @@ class LlamaLayers:
     has_partial_rope = False
     has_qk_norm = False
     has_output_gates = False
+    layer_types = frozenset({"full_attention", "sliding_attention"})
     default_layer_type = "full_attention"
 
     def __init__(self, config: Any, load: ParameterLoader, num_positions: int) -> None:
@@ -44,7 +45,7 @@ class LlamaLayers:
             refuse(name, "per_layer_config")
         if not getattr(config, "is_causal", True):
             refuse(name, "bidirectional attention (is_causal: false)")
-        check_features(name, config)
+        check_features(name, config, layer_types=cls.layer_types)
         if config.hidden_act not in ("silu", "swish"):
             refuse(name, f"the activation {config.hidden_act!r}")
         if rotary_dim_of(config) != kv_shape_of(config).head_dim and not cls.has_partial_rope:
@@ -53,7 +54,7 @@ class LlamaLayers:
             refuse(name, "rope_interleaved")
 
     @classmethod
-    def cache_specs(cls, config: Any) -> list[KVShape]:
+    def cache_specs(cls, config: Any) -> list[CacheSpec]:
         """What each layer keeps between steps."""
         return [kv_shape_of(config)] * config.num_hidden_layers
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from specframe.core.cache_spec import CacheSpec, KVShape
 from specframe.layers.norm import HiddenAndResidual
 from specframe.models.base import CausalModel, ModelOutput, concat_aux_states
 from specframe.models.llama import LlamaLayers
@@ -18,7 +19,8 @@ class NativeModel(CausalModel):
         config = family.config
         load = family.load
         prefixes = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        self.kv_shapes = family.cache_specs(config)
+        self._cache_specs = tuple(family.cache_specs(config))
+        self.kv_shapes = [spec for spec in self._cache_specs if isinstance(spec, KVShape)]
         self._embedding = load.tensor(
             "model.embed_tokens.weight", config.vocab_size, config.hidden_size
         )
@@ -29,6 +31,10 @@ class NativeModel(CausalModel):
         self._norm = family.norm("model.norm")
         self._lm_head = load.lm_head(self._embedding, may_be_tied=config.tie_word_embeddings)
         load.refuse_unread("lm_head.", "model.norm.", *(f"{prefix}." for prefix in prefixes))
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        return self._cache_specs
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         return take_rows(self._embedding, tokens)

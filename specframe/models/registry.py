@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 
+from specframe.core.cache_spec import CacheSpec
 from specframe.layers.parameters import ParameterLoader
 from specframe.logs import log
-from specframe.model_loader.checkpoint import Checkpoint
+from specframe.model_loader.checkpoint import Checkpoint, kv_shape_of
 from specframe.models.base import CausalModel
 from specframe.models.glm4_moe import Glm4MoeLayers
 from specframe.models.llama import LlamaLayers, MistralLayers, Qwen2Layers, Qwen3Layers
 from specframe.models.native import NativeModel
+from specframe.models.qwen3_5 import Qwen35Layers, Qwen35MoeLayers
 from specframe.models.qwen3_moe import Qwen3MoeLayers
+from specframe.models.qwen3_next import Qwen3NextLayers
 
 NATIVE_FAMILIES: dict[str, type[LlamaLayers]] = {
     "glm4_moe": Glm4MoeLayers,
@@ -23,12 +26,24 @@ NATIVE_FAMILIES: dict[str, type[LlamaLayers]] = {
     "mistral": MistralLayers,
     "qwen2": Qwen2Layers,
     "qwen3": Qwen3Layers,
+    "qwen3_5_moe_text": Qwen35MoeLayers,
+    "qwen3_5_text": Qwen35Layers,
     "qwen3_moe": Qwen3MoeLayers,
+    "qwen3_next": Qwen3NextLayers,
 }
 
 
 def is_native(config: Any) -> bool:
     return config.model_type in NATIVE_FAMILIES
+
+
+def cache_specs_of(config: Any) -> tuple[CacheSpec, ...]:
+    """What each layer keeps between steps, as far as the config tells."""
+    if is_native(config):
+        return tuple(NATIVE_FAMILIES[config.model_type].cache_specs(config))
+    if getattr(config, "is_heterogeneous", False):
+        return tuple(map(kv_shape_of, config.per_layer_config))
+    return (kv_shape_of(config),) * config.num_hidden_layers
 
 
 def check_supported(checkpoint: Checkpoint) -> None:

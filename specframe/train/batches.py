@@ -7,6 +7,8 @@ import torch
 
 from specframe.contract.context import Target
 from specframe.contract.training import Teacher, TrainingBatch
+from specframe.core.cache_spec import CacheSpec, KVShape
+from specframe.layers.recurrent_cache import entry_bytes
 from specframe.models.registry import load_model
 from specframe.train.corpus import Text
 from specframe_kernels.decoder.paged_rows import PagedRows
@@ -70,16 +72,11 @@ class Batcher:
         )
         positions = torch.arange(length, device=device)
         # A layer reads only what it has just written, so layers of one shape can share a cache.
-        caches = {
-            shape: tokens.new_zeros(
-                2, shape.num_heads, tokens.numel() + 1, shape.head_dim, dtype=self._target.dtype
-            )
-            for shape in set(self._model.kv_shapes)
-        }
+        caches = {spec: self._new_cache(spec, tokens) for spec in set(self._model.cache_specs)}
         output = self._model.forward(
             tokens.flatten(),
             PagedRows.whole_texts(len(texts), length, device),
-            [caches[shape] for shape in self._model.kv_shapes],
+            [caches[spec] for spec in self._model.cache_specs],
             self._tapped_layers,
         )
         return TrainingBatch(
@@ -88,3 +85,11 @@ class Batcher:
             hidden=output.hidden.unflatten(0, tokens.shape),
             taps=None if output.taps is None else output.taps.unflatten(0, tokens.shape),
         )
+
+    def _new_cache(self, spec: CacheSpec, tokens: torch.Tensor) -> torch.Tensor:
+        dtype = self._target.dtype
+        if isinstance(spec, KVShape):
+            return tokens.new_zeros(
+                2, spec.num_heads, tokens.numel() + 1, spec.head_dim, dtype=dtype
+            )
+        return tokens.new_zeros(len(tokens), entry_bytes(spec, dtype, 0), dtype=torch.uint8)

@@ -7,7 +7,6 @@ from typing import Any
 from specframe import (
     Checkpoint,
     DraftContext,
-    KVShape,
     ModelName,
     SpecframeError,
     SpecMetadata,
@@ -38,21 +37,12 @@ def get_spec_mode() -> SpecMode:
 def get_spec_metadata(config: DraftTargetConfig, target: Target) -> SpecMetadata:
     draft = target.open_model(config.model)
     _check_same_tokenizer(draft, target.checkpoint)
-    return SpecMetadata(kv_shapes=_kv_shapes(draft))
+    return SpecMetadata(kv_shapes=target.cache_specs_of(draft))
 
 
 @hookimpl
 def get_spec_drafter(config: DraftTargetConfig, context: DraftContext) -> ModelDrafter:
     return ModelDrafter(context, context.target.open_model(config.model))
-
-
-def _kv_shapes(draft: Checkpoint) -> tuple[KVShape, ...]:
-    if not getattr(draft.config, "is_heterogeneous", False):
-        return (draft.kv_shape,) * draft.num_layers
-    return tuple(
-        KVShape(num_heads=layer.num_key_value_heads, head_dim=layer.head_dim)
-        for layer in draft.config.per_layer_config
-    )
 
 
 def _check_same_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:

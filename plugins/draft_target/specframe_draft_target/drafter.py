@@ -22,7 +22,7 @@ class ModelDrafter(RecurrentDrafter):
         self._model = context.load_model(checkpoint)
         self._last_id = checkpoint.vocab_size - 1
         self._max_positions = checkpoint.max_positions
-        if tuple(self._model.kv_shapes) != context.metadata.kv_shapes:
+        if self._model.cache_specs != context.metadata.kv_shapes:
             raise SpecframeError(
                 f"{checkpoint.name} cannot draft: its KV shapes are not what its config says"
             )

@@ -12,6 +12,7 @@ class Naming:
     """One family's tensor names."""
 
     prefix: str  # of module `index`, which is layer `after_target` if counted on from the target
+    layer: str = ""  # what follows the prefix in the names of the module's decoder layer
     embedding_norm: str
     hidden_norm: str
     projection: str
@@ -35,6 +36,16 @@ MIMO = Naming(
     final_norm="final_layernorm",
     hidden_first=True,
 )
+QWEN = Naming(  # Qwen3.5 and Qwen3-Next, which have one module
+    prefix="mtp",
+    layer=".layers.0",
+    embedding_norm="pre_fc_norm_embedding",
+    hidden_norm="pre_fc_norm_hidden",
+    projection="fc",
+    final_norm="norm",
+    hidden_first=False,
+)
+_NAMINGS = (DEEPSEEK, MIMO, QWEN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +61,13 @@ class Layout:
 def read_layout(config: MtpConfig, target: Target) -> Layout:
     checkpoint = target.open_head(config.model) if config.model else target.checkpoint
     depth = target.checkpoint.num_layers
-    for naming in (DEEPSEEK, MIMO):
+    for naming in _NAMINGS:
         if prefixes := _module_prefixes(checkpoint, naming, depth):
             break
     else:
         looked_for = " or ".join(
             f"{each.prefix.format(index=0, after_target=depth)}.{each.projection}.weight"
-            for each in (DEEPSEEK, MIMO)
+            for each in _NAMINGS
         )
         advice = (
             f"is it a head for {target.checkpoint.name}?" if config.model else "name one as `model`"
@@ -83,7 +94,8 @@ def read_layout(config: MtpConfig, target: Target) -> Layout:
 
 
 def _module_prefixes(checkpoint: Checkpoint, naming: Naming, depth: int) -> tuple[str, ...]:
-    prefixes = (naming.prefix.format(index=k, after_target=depth + k) for k in itertools.count())
+    indices = range(1) if naming is QWEN else itertools.count()
+    prefixes = (naming.prefix.format(index=k, after_target=depth + k) for k in indices)
     if checkpoint.random_weights:
         count = checkpoint.raw_config.get("num_nextn_predict_layers") or 1
         return tuple(itertools.islice(prefixes, count))

@@ -26,7 +26,7 @@ class MtpModule:
         names = [f"{prefix}.{naming.embedding_norm}", f"{prefix}.{naming.hidden_norm}"]
         self._norms = load.joined_norms(*(names[::-1] if self._hidden_first else names))
         self._projection = load.linear(f"{prefix}.{naming.projection}", width, 2 * width)
-        self._layer = load.layer(prefix)
+        self._layer = load.layer(prefix + naming.layer)
         self._final_norm = load.norm(f"{prefix}.{naming.final_norm}")
 
     def __call__(
