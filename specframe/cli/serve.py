@@ -43,6 +43,7 @@ def serve(
     dtype: Annotated[_Text, Option(help="auto, bfloat16, float16, float32 or float64.")] = None,
     device: Annotated[_Text, Option(help="auto, cpu, cuda or cuda:N.")] = None,
     load_format: Annotated[_Text, Option(help="auto, or dummy for random weights.")] = None,
+    quantization: Annotated[_Text, Option(help="fp8 quantizes a 16-bit model as it loads.")] = None,
     revision: Annotated[_Text, Option(help="The model's branch, tag or commit.")] = None,
     tokenizer: Annotated[_Text, Option(help="A hub name or a folder.")] = None,
     hf_overrides: Annotated[_Text, Option(help="Changes to config.json, as JSON.")] = None,

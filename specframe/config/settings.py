@@ -35,6 +35,7 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
     device: str = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
+    quantization: Literal["fp8", "compressed-tensors", "gptq", "awq"] | None = None
     max_model_len: int | None = Field(default=None, ge=2)
     max_num_seqs: int = Field(default=256, ge=1)
     max_num_batched_tokens: int | None = Field(default=None, ge=1)

@@ -8,7 +8,8 @@ from specframe.contract.context import Target
 from specframe.errors import SpecframeError
 from specframe.executor.device import default_dtype, resolve_device, total_memory
 from specframe.logs import log
-from specframe.model_loader.checkpoint import Checkpoint, dense_mlp_size_of, num_experts_of
+from specframe.model_loader.checkpoint import Checkpoint
+from specframe.models.memory import min_weight_bytes
 from specframe.models.registry import check_supported, is_native
 
 _DEFAULT_TOKEN_BUDGET = {"cuda": 8192, "cpu": 2048}
@@ -30,6 +31,7 @@ def resolve_target(settings: Settings) -> Target:
         revision=settings.revision,
         tokenizer=settings.tokenizer,
         hf_overrides=settings.hf_overrides,
+        quantization=settings.quantization,
     )
     check_supported(checkpoint)
     if settings.reproducible and device.type == "cuda" and not is_native(checkpoint.config):
@@ -74,13 +76,7 @@ def _set_chat_template(checkpoint: Checkpoint, template: str) -> None:
 
 def _check_memory(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
     """By a lower bound, before the download. On the CPU, running out kills without a message."""
-    config = checkpoint.config
-    width = config.hidden_size
-    mlp_size = 0 if num_experts_of(config) else dense_mlp_size_of(config) or 0
-    layer = 2 * width * width + (3 * width * mlp_size if is_native(config) else 0)
-    # On the CPU, a 16-bit checkpoint keeps its width.
-    value_bytes = dtype.itemsize if checkpoint.random_weights or device.type == "cuda" else 2
-    needed = (checkpoint.num_layers * layer + checkpoint.vocab_size * width) * value_bytes
+    needed = min_weight_bytes(checkpoint, dtype, device)
     if needed > (available := total_memory(device)):
         raise SpecframeError(
             f"{checkpoint.name} does not fit on {device}: its weights need at least "

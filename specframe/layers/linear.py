@@ -1,101 +1,125 @@
-"""The linear layer, and its choice of GEMM.
+"""The linear layer, and the linear methods that hold its weights and choose its GEMM."""
 
-On the CPU, the cost of a GEMM with a few rows decides whether speculation pays. It should be bound
-by reading the weights, but `F.linear` takes twice as long or more for five rows as for one. Two of
-torch's packed layouts do not. Their ops are private, so where they are missing only speed is lost.
-"""
-
-import math
-import os
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 
+from specframe.layers.packed_cpu import Gemm, fbgemm_gemm, onednn_gemm
 from specframe_kernels.decoder.gemm import gemm, is_faster_than_cublas
-from specframe_kernels.decoder.pointwise import silu_and_mul
+from specframe_kernels.decoder.pointwise import concat_rows, silu_and_mul
+from specframe_kernels.decoder.quantized_weight import QuantizedWeight, Weight
 
-Gemm = Callable[[torch.Tensor], torch.Tensor]
 
-# oneDNN lays weights out for the rows that it is told to expect; any hint above 1 suits us.
-_EXPECTED_ROWS = 16
+class LinearMethod(ABC):
+    nbytes: int  # of the weights, as they lie in memory
 
-# oneDNN compiles a kernel of about 0.5 MB for each GEMM shape, so for each prompt length, and it
-# and torch each cache 1,024. A decode step needs under 32. The limits can be set only through the
-# environment, which is read when the process first uses oneDNN.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+    @abstractmethod
+    def apply(self, rows: torch.Tensor) -> torch.Tensor:
+        """[T, K] to [T, N]."""
+
+    def apply_gated(self, rows: torch.Tensor) -> torch.Tensor:
+        return silu_and_mul(self.apply(rows))
+
+
+class UnquantizedMethod(LinearMethod):
+    """Our GEMM where it is faster than cuBLAS. With `reproducible`, a GPU always runs ours."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, reproducible: bool) -> None:
+        self.nbytes = weight.nbytes
+        self._weight = weight
+        self._bias = bias
+        self._reproducible = reproducible
+
+    def apply(self, rows: torch.Tensor) -> torch.Tensor:
+        if self._uses_our_gemm(rows):
+            return gemm(rows, self._weight, self._bias)
+        return F.linear(rows, self._weight, self._bias)
+
+    def apply_gated(self, rows: torch.Tensor) -> torch.Tensor:
+        if self._uses_our_gemm(rows):
+            return gemm(rows, self._weight, self._bias, gated=True)
+        return super().apply_gated(rows)
+
+    def _uses_our_gemm(self, rows: torch.Tensor) -> bool:
+        if not rows.is_cuda or rows.ndim != 2 or rows.requires_grad:
+            return False
+        return self._reproducible or is_faster_than_cublas(len(rows), self._weight)
+
+
+class PackedCpuMethod(LinearMethod):
+    def __init__(self, packed_gemm: Gemm, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._gemm = packed_gemm
+
+    def apply(self, rows: torch.Tensor) -> torch.Tensor:
+        return self._gemm(rows)
+
+
+class QuantizedMethod(LinearMethod):
+    """FP8 or INT4 weights, which our GEMM dequantises as it reads them, for any number of rows."""
+
+    def __init__(self, weight: QuantizedWeight, bias: torch.Tensor | None) -> None:
+        self.nbytes = weight.nbytes
+        self._weight = weight
+        self._bias = bias
+
+    def apply(self, rows: torch.Tensor) -> torch.Tensor:
+        if rows.ndim != 2 or rows.requires_grad:
+            return F.linear(rows, self._weight.dequantize(rows.dtype), self._bias)
+        return gemm(rows, self._weight, self._bias)
+
+    def apply_gated(self, rows: torch.Tensor) -> torch.Tensor:
+        return gemm(rows, self._weight, self._bias, gated=True)
+
+
+class SplitMethod(LinearMethod):
+    """A GEMM for each part of the outputs, where the parts are stored in different ways."""
+
+    def __init__(self, parts: Sequence[LinearMethod]) -> None:
+        self.nbytes = sum(part.nbytes for part in parts)
+        self._parts = parts
+
+    def apply(self, rows: torch.Tensor) -> torch.Tensor:
+        return concat_rows([part.apply(rows) for part in self._parts])
 
 
 class Linear:
-    """With `reproducible`, a GPU always runs our batch-invariant GEMM, and never cuBLAS."""
+    """`weight` is [N, K], or a list of matrices whose outputs are to lie side by side."""
 
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, reproducible: bool = False
+        self,
+        weight: Weight | list[Weight],
+        bias: torch.Tensor | None = None,
+        *,
+        reproducible: bool = False,
     ) -> None:
-        self._out_features = weight.shape[0]
-        self._reproducible = reproducible
-        self._gpu_operands = (weight, bias) if weight.is_cuda else None
-        packed = None
-        if weight.device.type == "cpu" and weight.dtype == torch.float32:
-            packed = _fbgemm_gemm(weight, bias) or _onednn_gemm(weight, bias)
-        self._library_gemm = packed or (lambda rows: F.linear(rows, weight, bias))
+        weights = weight if isinstance(weight, list) else [weight]
+        sizes = [each.shape[0] for each in weights]
+        biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+        methods = [_method_for(*pair, reproducible) for pair in zip(weights, biases, strict=True)]
+        self.method = methods[0] if len(methods) == 1 else SplitMethod(methods)
+        self._out_features = sum(sizes)
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if rows.numel() == 0:
             return rows.new_empty(*rows.shape[:-1], self._out_features)
-        if operands := self._triton_operands(rows):
-            return gemm(rows, *operands)
-        return self._library_gemm(rows)
+        return self.method.apply(rows)
 
     def gated(self, rows: torch.Tensor) -> torch.Tensor:
         """silu(the first half of the outputs) * the second half."""
-        if operands := self._triton_operands(rows):
-            return gemm(rows, *operands, gated=True)
-        return silu_and_mul(self(rows))
-
-    def _triton_operands(
-        self, rows: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None] | None:
-        """The weight and bias, if our Triton GEMM should run these rows."""
-        if self._gpu_operands is None or rows.ndim != 2 or rows.requires_grad:
-            return None
-        is_better = self._reproducible or is_faster_than_cublas(len(rows), self._gpu_operands[0])
-        return self._gpu_operands if is_better else None
+        if rows.numel() == 0:
+            return rows.new_empty(0, self._out_features // 2)
+        return self.method.apply_gated(rows)
 
 
-def _fbgemm_gemm(weight: torch.Tensor, bias: torch.Tensor | None) -> Gemm | None:
-    """Float32 arithmetic on weights stored in 16 bits, for checkpoints that hold no more than that.
-
-    A bf16 value is a float16 value too, unless it is huge or tiny. If the largest weight is at
-    least a half, what a tiny one loses is below float32's own rounding of the largest. A power of
-    two brings any other matrix there.
-    """
-    ops = torch.ops.quantized
-    if torch.backends.quantized.engine not in ("x86", "fbgemm") or not (
-        hasattr(ops, "linear_prepack_fp16") and hasattr(ops, "linear_dynamic_fp16")
-    ):
-        return None
-    peak = float(weight.abs().max())
-    scale = 1.0 if 0.5 <= peak < 2**15 else 2.0 ** -math.frexp(peak)[1]
-    if scale != 1:
-        weight = weight * scale
-        bias = None if bias is None else bias * scale
-    if not (weight.half() - weight).abs_().max() <= 2**-24 * peak * scale:
-        return None
-    packed = ops.linear_prepack_fp16(weight, bias)
-    multiply = ops.linear_dynamic_fp16.default
-    if scale == 1:
-        return lambda rows: multiply(rows, packed)
-    return lambda rows: multiply(rows, packed).div_(scale)
-
-
-def _onednn_gemm(weight: torch.Tensor, bias: torch.Tensor | None) -> Gemm | None:
-    ops = torch.ops.mkldnn
-    if not torch.backends.mkldnn.is_available() or not (
-        hasattr(ops, "_reorder_linear_weight") and hasattr(ops, "_linear_pointwise")
-    ):
-        return None
-    packed = ops._reorder_linear_weight(weight, _EXPECTED_ROWS)
-    multiply = ops._linear_pointwise.default
-    return lambda rows: multiply(rows, packed, bias, "none", [], "")
+def _method_for(weight: Weight, bias: torch.Tensor | None, reproducible: bool) -> LinearMethod:
+    if isinstance(weight, QuantizedWeight):
+        return QuantizedMethod(weight, bias)
+    if weight.device.type == "cpu" and weight.dtype == torch.float32:
+        if packed_gemm := fbgemm_gemm(weight, bias):
+            return PackedCpuMethod(packed_gemm, nbytes=2 * weight.numel())
+        if packed_gemm := onednn_gemm(weight, bias):
+            return PackedCpuMethod(packed_gemm, nbytes=weight.nbytes)
+    return UnquantizedMethod(weight, bias, reproducible)

@@ -7,6 +7,7 @@ import torch
 from specframe.layers.mlp import GatedMLP
 from specframe_kernels.decoder.experts import apply_experts, sum_experts
 from specframe_kernels.decoder.gemm import gemm
+from specframe_kernels.decoder.quantized_weight import Weight
 from specframe_kernels.decoder.routing import RoutingRule, route
 
 
@@ -16,8 +17,8 @@ class MixtureOfExperts:
 
     router: torch.Tensor  # [E, H], and one more row if the shared expert has a sigmoid gate
     rule: RoutingRule
-    gate_up_proj: torch.Tensor  # [E, 2 * I, H]
-    down_proj: torch.Tensor  # [E, H, I]
+    gate_up_proj: Weight  # [E, 2 * I, H]
+    down_proj: Weight  # [E, H, I]
     shared_expert: GatedMLP | None
 
     def __call__(self, normed: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from specframe.core.cache_spec import KVShape
 from specframe.errors import SpecframeError, first_line
@@ -26,7 +26,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 class Checkpoint:
     """A model's files, from a hub name or a folder. `random_weights` needs only the config.
 
-    `revision`, `tokenizer` and `hf_overrides` are the engine settings of those names.
+    `revision`, `tokenizer`, `hf_overrides` and `quantization` are as in the engine's settings.
     """
 
     def __init__(
@@ -38,12 +38,16 @@ class Checkpoint:
         revision: str | None = None,
         tokenizer: str | None = None,
         hf_overrides: Mapping[str, Any] | None = None,
+        quantization: str | None = None,
     ) -> None:
         self.name = os.fspath(name)
         if not self.name:
             raise SpecframeError("the model's name is empty")
+        if self.name.lower().endswith(".gguf"):
+            _refuse_gguf(self.name)
         self.random_weights = random_weights
         self.trust_remote_code = trust_remote_code
+        self.quantization = quantization
         patterns = (*_SMALL_FILES, "*.py") if trust_remote_code else _SMALL_FILES
         self._revision = revision
         self._overrides = hf_overrides or {}
@@ -57,6 +61,7 @@ class Checkpoint:
         if revision is not None and Path(self.name).expanduser().is_dir():
             log.warning("revision has no effect on a model in a folder", revision=revision)
         if not (self.folder / "config.json").is_file():
+            self._refuse_if_gguf()
             raise SpecframeError(f"{self.name} has no config.json")
         self.raw_config: dict[str, Any] = read_json(self.folder / "config.json")
         if self._overrides:
@@ -180,7 +185,13 @@ class Checkpoint:
             folder = _find_folder(self.name, tuple(files), self._revision)
             if index.exists() or (folder / single).exists():
                 return Weights(self.name, [folder / file for file in files])
+        self._refuse_if_gguf()
         raise SpecframeError(f"{self.name} lacks {' or '.join(_WEIGHT_FILES)}")
+
+    def _refuse_if_gguf(self) -> None:
+        """A hub repository's GGUF files are not downloaded, so its name has to tell."""
+        if "gguf" in Path(self.name).name.lower() or any(self.folder.glob("*.gguf")):
+            _refuse_gguf(self.name)
 
     def _declares(self, key: str) -> bool:
         """From the raw config, since transformers cannot read every draft head's."""
@@ -262,6 +273,10 @@ def _cause(error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return "it needs its own code to be run; if you trust it, pass --trust-remote-code"
     return first_line(error.__cause__ or error).split(". ")[0]
+
+
+def _refuse_gguf(name: str) -> NoReturn:
+    raise SpecframeError(f"{name} is in the GGUF format, which is not supported; use safetensors")
 
 
 def _has_tokenizer(folder: Path) -> bool:

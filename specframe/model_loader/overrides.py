@@ -22,7 +22,8 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 def unknown_keys(config: Any, overrides: Mapping[str, Any]) -> list[str]:
     """Those that a transformers config, as it is without the overrides, does not have."""
-    return [key for key in overrides if not (hasattr(config, key) or key.startswith("rope_"))]
+    optional = ("rope_", "quantization_config")
+    return [key for key in overrides if not (hasattr(config, key) or key.startswith(optional))]
 
 
 def _in_rope_keys_of(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

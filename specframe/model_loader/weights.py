@@ -1,7 +1,6 @@
 """Named tensors from a checkpoint's files, or random ones for benchmarks."""
 
 import functools
-import math
 import pickle
 import re
 import zipfile
@@ -14,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 
 from specframe.errors import SpecframeError, first_line
 
-_FP8_BLOCK = 128
 _RANDOM_STD = 0.02
 # From the names in a multimodal checkpoint to those that its text model has when saved alone.
 _TEXT_MODEL_RENAMES = {
@@ -29,7 +27,7 @@ class Weights:
     def __init__(self, model: str, files: Sequence[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.renames: dict[str, str] = {}  # the patterns that were applied to the stored names
-        self._model = model
+        self.model = model
         self._getters: dict[str, Callable[[], torch.Tensor]] = {}
         for path in files:
             try:
@@ -44,23 +42,30 @@ class Weights:
     def read(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        """The tensor `name`, which must exist and have `shape`."""
+        """A copy of the tensor `name`, which must exist and have `shape`."""
+        tensor = self.take(name, shape)
+        if tensor.is_floating_point() and tensor.element_size() == 1:
+            raise SpecframeError(
+                f"{name} of {self.model} has dtype {tensor.dtype}, which is supported only for "
+                "the `weight` of one linear layer, beside its scale"
+            )
+        return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def take(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        """`mapped`, for a tensor that must exist and have `shape`. It then counts as read."""
         if name not in self.shapes:
-            raise SpecframeError(f"{self._model} lacks the tensor {name}")
+            raise SpecframeError(f"{self.model} lacks the tensor {name}")
         if self.shapes[name] != tuple(shape):
             raise SpecframeError(
-                f"{name} of {self._model} has shape {list(self.shapes[name])}, "
+                f"{name} of {self.model} has shape {list(self.shapes[name])}, "
                 f"and the config calls for {list(shape)}"
             )
         self.unread.discard(name)
-        tensor = self._getters[name]()
-        if f"{name}_scale_inv" in self.shapes:  # DeepSeek's FP8: a scale for each square block
-            blocks = [math.ceil(size / _FP8_BLOCK) for size in shape]
-            scales = self.read(f"{name}_scale_inv", blocks, torch.float32, tensor.device)
-            scales = scales.repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
-            tensor = tensor.float() * scales[: shape[0], : shape[1]]
-        # A copy, or the tensor would change with the file that it maps.
-        return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return self.mapped(name)
+
+    def mapped(self, name: str) -> torch.Tensor:
+        """The tensor in its stored dtype. Keep a copy only, since it changes with its file."""
+        return self._getters[name]()
 
     def _open(self, path: Path) -> None:
         if path.suffix == ".safetensors":

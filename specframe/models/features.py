@@ -16,8 +16,6 @@ def check_features(
     name: str, config: Any, *, layer_types: Set[str] = _ATTENTION_LAYER_TYPES
 ) -> None:
     """Raise if the config calls for a feature that no backend supports, or other `layer_types`."""
-    if getattr(config, "quantization_config", None):
-        refuse(name, "quantized weights (quantization_config)")
     rope = getattr(config, "rope_parameters", None) or {}
     # Some families have RoPE settings for each type of layer.
     ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]

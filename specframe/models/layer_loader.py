@@ -93,13 +93,10 @@ class LayerLoader:
         from specframe.models.transformers_backend.layer import load_layer
 
         return load_layer(
-            name=self._load.name,
-            weights=self._load.weights,
+            self._load,
             prefix=prefix,
             config=self._config,
             index=index,
-            dtype=self._load.dtype,
-            device=self._load.device,
             num_positions=self._num_positions,
         )
 

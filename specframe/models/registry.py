@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from specframe.core.cache_spec import CacheSpec
+from specframe.errors import SpecframeError
 from specframe.layers.parameters import ParameterLoader
 from specframe.logs import log
 from specframe.model_loader.checkpoint import Checkpoint, kv_shape_of
+from specframe.model_loader.quantization import schemes_of
 from specframe.models.base import CausalModel
 from specframe.models.glm4_moe import Glm4MoeLayers
 from specframe.models.llama import LlamaLayers, MistralLayers, Qwen2Layers, Qwen3Layers
@@ -49,9 +51,15 @@ def cache_specs_of(config: Any) -> tuple[CacheSpec, ...]:
 def check_supported(checkpoint: Checkpoint) -> None:
     """Raise if the config shows that the model cannot run. No weights are read."""
     config = checkpoint.config
+    is_quantized = schemes_of(checkpoint) or getattr(config, "quantization_config", None)
     if is_native(config):
         NATIVE_FAMILIES[config.model_type].check_config(checkpoint.name, config)
         return
+    if is_quantized:
+        raise SpecframeError(
+            f"quantized weights are not supported for {checkpoint.name}, whose model_type "
+            f"{config.model_type!r} runs on transformers; they are for {', '.join(NATIVE_FAMILIES)}"
+        )
     from specframe.models.transformers_backend.model import TransformersModel
 
     TransformersModel.check_config(checkpoint)
@@ -72,7 +80,15 @@ def load_model(
         family = NATIVE_FAMILIES[config.model_type]
         family.check_config(checkpoint.name, config)
         load = ParameterLoader(checkpoint, dtype=dtype, device=device, reproducible=reproducible)
-        return NativeModel(family(config, load, num_positions))
+        model = NativeModel(family(config, load, num_positions))
+        if schemes := schemes_of(checkpoint):
+            log.info(
+                "the weights are quantized; activations and the KV cache are not",
+                model=checkpoint.name,
+                method=schemes[0].method,
+                linear_gib=round(load.linear_bytes / 2**30, 2),
+            )
+        return model
     from specframe.models.transformers_backend.model import TransformersModel
 
     return TransformersModel(checkpoint, dtype=dtype, device=device)

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from specframe.layers.linear import Linear, _fbgemm_gemm
+from specframe.layers.linear import Linear
+from specframe.layers.packed_cpu import fbgemm_gemm
 
 
 @pytest.mark.parametrize(
@@ -25,8 +26,8 @@ def test_no_packed_layout_costs_float32_precision(stored_as, scale, rows):
 @pytest.mark.parametrize("scale", [0.02, 1, 1e6])
 def test_weights_of_16_bits_are_kept_at_that_width_whatever_their_size(scale):
     weight = scale * torch.randn(300, 300) ** 3 / 100
-    assert _fbgemm_gemm(weight.bfloat16().float(), None) is not None
-    assert _fbgemm_gemm(weight, None) is None
+    assert fbgemm_gemm(weight.bfloat16().float(), None) is not None
+    assert fbgemm_gemm(weight, None) is None
 
 
 MEMORY_GROWTH = """

@@ -10,8 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from specframe_kernels.decoder.gemm import Tiling, dot_rows, gemm, store_outputs, weight_rows_of
+from specframe_kernels.decoder.gemm import dot_rows, gemm
+from specframe_kernels.decoder.quantized_dot import dot_quantized, weight_arguments
+from specframe_kernels.decoder.quantized_weight import QuantizedWeight, Weight
 from specframe_kernels.decoder.routing import ExpertTiles, Routes, sort_into_tiles
+from specframe_kernels.decoder.tiles import Tiling, fit_stages, store_outputs, weight_rows_of
 from specframe_kernels.launch import (
     Pointer,
     Scalar,
@@ -27,7 +30,7 @@ _COLUMNS_PER_SUM = 512
 
 
 def apply_experts(
-    rows: torch.Tensor, experts: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor
+    rows: torch.Tensor, experts: torch.Tensor, gate_up: Weight, down: Weight
 ) -> torch.Tensor:
     """[T, top_k, H]: `rows` [T, H] through the SwiGLU MLP of each of `experts` [T, top_k].
 
@@ -46,7 +49,7 @@ def apply_experts(
 
 
 def _apply_experts_reference(
-    rows: torch.Tensor, experts: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor
+    rows: torch.Tensor, experts: torch.Tensor, gate_up: Weight, down: Weight
 ) -> torch.Tensor:
     outputs = rows.new_empty(*experts.shape, rows.shape[1])
     for expert in experts.unique().tolist():
@@ -62,20 +65,21 @@ def tile_height(num_pairs: int, num_experts: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tiling(height: int, num_tiles: int, device: torch.device) -> Tiling:
+def choose_tiling(height: int, num_tiles: int, bits: int, device: torch.device) -> Tiling:
     if height > 32:
         tiling = Tiling(rows=height, outputs=128, inputs=64, stages=4, warps=height // 16)
+    elif bits < 16:
+        tiling = Tiling(rows=height, outputs=32, inputs=256, stages=4, warps=2)
     elif num_tiles <= 16:
         tiling = Tiling(rows=height, outputs=32, inputs=128, stages=5)
     else:
         tiling = Tiling(rows=height, outputs=64, inputs=128, stages=4)
-    stage_bytes = 2 * tiling.inputs * (tiling.rows + tiling.outputs)
-    return tiling._replace(stages=min(tiling.stages, shared_memory_bytes(device) // stage_bytes))
+    return fit_stages(tiling, bits, shared_memory_bytes(device))
 
 
 def _grouped_gemm(
     rows: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Weight,
     experts: torch.Tensor,
     tiles: ExpertTiles | None,
     *,
@@ -86,14 +90,15 @@ def _grouped_gemm(
     num_pairs = experts.numel()
     top_k = experts.shape[1]
     num_tiles, height = (num_pairs, _MAX_UNSORTED_ROWS) if tiles is None else tiles.pairs.shape
-    tiling = choose_tiling(height, num_tiles, rows.device)
-    depth = tiling.inputs * 2 // weight.element_size()
+    bits = weight.bits if isinstance(weight, QuantizedWeight) else 16
+    tiling = choose_tiling(height, num_tiles, bits, rows.device)
+    depth = tiling.inputs * 2 // rows.element_size()
     out = rows.new_empty(num_pairs, outputs // 2 if gated else outputs)
     launch(
         _grouped_gemm_kernel,
         (num_tiles * triton.cdiv(outputs, tiling.outputs),),
         rows=rows,
-        weight=weight,
+        **weight_arguments(weight, depth),
         out=out,
         tile_experts=experts if tiles is None else tiles.experts,
         tile_pairs=None if tiles is None else tiles.pairs,
@@ -117,6 +122,9 @@ def _grouped_gemm(
 def _grouped_gemm_kernel(
     rows: Pointer,
     weight: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    scale_columns: Scalar,
     out: Pointer,
     tile_experts: Pointer,
     tile_pairs: Pointer,
@@ -125,6 +133,10 @@ def _grouped_gemm_kernel(
     inputs: Scalar,
     TOP_K: tl.constexpr,
     PADDED_TOP_K: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    OUTPUTS_PER_SCALE: tl.constexpr,
+    SPAN: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -134,7 +146,6 @@ def _grouped_gemm_kernel(
 ) -> None:
     tile = tl.program_id(0) // tl.cdiv(outputs, OUTPUTS)
     first_output = tl.program_id(0) % tl.cdiv(outputs, OUTPUTS) * OUTPUTS
-    output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
     await_inputs(PDL)
 
     expert = tl.load(tile_experts + tile)
@@ -154,8 +165,32 @@ def _grouped_gemm_kernel(
     pair = pair.to(tl.int64)[:, None]
     is_pair = pair < num_pairs
     row = pair // TOP_K if GATED else pair
-    weights = weight + (expert.to(tl.int64) * outputs + output) * inputs
-    total = dot_rows(rows + row * inputs, is_pair, weights[:, None], inputs, INPUTS, IS_RAGGED)
+    starts = rows + row * inputs
+    if scales is None:
+        output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
+        weights = weight + (expert.to(tl.int64) * outputs + output) * inputs
+        total = dot_rows(starts, is_pair, weights[:, None], inputs, INPUTS, IS_RAGGED)
+    else:
+        total = dot_quantized(
+            starts,
+            is_pair,
+            weight,
+            scales,
+            zeros,
+            scale_columns,
+            expert,
+            first_output,
+            outputs,
+            inputs,
+            BITS,
+            GROUP_SIZE,
+            OUTPUTS_PER_SCALE,
+            SPAN,
+            GATED,
+            OUTPUTS,
+            INPUTS,
+            IS_RAGGED,
+        )
     store_outputs(out, total, pair, is_pair, first_output, outputs, GATED)
 
 

@@ -6,7 +6,6 @@ needs no launch of its own.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,9 @@ import triton
 import triton.language as tl
 
 from specframe_kernels.decoder.pointwise import silu_and_mul
+from specframe_kernels.decoder.quantized_dot import dot_quantized, prefetch_codes, weight_arguments
+from specframe_kernels.decoder.quantized_weight import BAND_OUTPUTS, QuantizedWeight, Weight
+from specframe_kernels.decoder.tiles import Tiling, fit_stages, store_outputs, weight_rows_of
 from specframe_kernels.launch import (
     Pointer,
     Scalar,
@@ -28,14 +30,8 @@ from specframe_kernels.launch import (
 _ROW_TILES_PER_GROUP = tl.constexpr(8)  # neighbouring programs share rows and weights in L2
 _MULTIPROCESSORS = 132  # of an H100 or H200
 _SHORT_INPUTS = 2048
-
-
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int  # in 16-bit values
-    stages: int
-    warps: int = 4
+_REFERENCE_SLAB_WEIGHTS = 2**19
+_PREFETCH_BYTES = 8 * 2**20  # of a quantised matrix, before the kernel's inputs are ready
 
 
 def is_faster_than_cublas(rows: int, weight: torch.Tensor) -> bool:
@@ -62,13 +58,32 @@ def choose_tiling(rows: int, outputs: int, inputs: int, device: torch.device) ->
         if height == 64 and not is_short:  # the rows take most of each stage, so use all that fit
             stages = 9
         tiling = Tiling(rows=height, outputs=width, inputs=depth, stages=stages)
-    stage_bytes = 2 * tiling.inputs * (tiling.rows + tiling.outputs)
-    return tiling._replace(stages=min(tiling.stages, shared_memory_bytes(device) // stage_bytes))
+    return fit_stages(tiling, 16, shared_memory_bytes(device))
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.device) -> Tiling:
+    """Each warp dequantises 16 outputs, so a tile has a warp for every 16."""
+    is_narrow = outputs <= 64 * _MULTIPROCESSORS
+    if rows <= 16:
+        height = 8 if rows <= 8 else 16
+        if is_narrow:
+            tiling = Tiling(rows=height, outputs=32, inputs=2048 // bits, stages=6, warps=2)
+        else:
+            tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=4)
+    elif rows <= 128:
+        height = 32 if rows <= 32 or (is_narrow and rows <= 64) else 64
+        tiling = Tiling(rows=height, outputs=64, inputs=128, stages=6 if is_narrow else 3)
+    elif triton.cdiv(rows, 256) * triton.cdiv(outputs, 128) < 0.9 * _MULTIPROCESSORS:
+        tiling = Tiling(rows=128, outputs=64, inputs=128, stages=3)
+    else:
+        tiling = Tiling(rows=256, outputs=128, inputs=64, stages=4, warps=8)
+    return fit_stages(tiling, bits, shared_memory_bytes(device))
 
 
 def gemm(
     rows: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Weight,
     bias: torch.Tensor | None,
     *,
     gated: bool = False,
@@ -81,23 +96,25 @@ def gemm(
     """
     dtype = torch.promote_types(rows.dtype, torch.float32) if keeps_float32 else rows.dtype
     if not uses_triton(rows):
-        result = F.linear(
-            rows.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        )
+        result = _gemm_reference(rows.to(dtype), weight, bias)
         return silu_and_mul(result) if gated else result
     num_rows = rows.shape[0]
     outputs, inputs = weight.shape
     out = rows.new_empty(num_rows, outputs // 2 if gated else outputs, dtype=dtype)
-    tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
-    depth = tiling.inputs * 2 // weight.element_size()
+    if isinstance(weight, QuantizedWeight):
+        tiling = choose_quantized_tiling(num_rows, outputs, weight.bits, rows.device)
+    else:
+        tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
+    depth = tiling.inputs * 2 // rows.element_size()
     launch(
         _gemm_kernel,
         (triton.cdiv(num_rows, tiling.rows) * triton.cdiv(outputs, tiling.outputs),),
         rows=rows.contiguous(),
-        weight=weight,
+        **weight_arguments(weight, depth),
         bias=bias,
         out=out,
         num_rows=num_rows,
+        prefetch_bytes=_PREFETCH_BYTES // outputs * BAND_OUTPUTS,
         outputs=outputs,
         inputs=inputs,
         GATED=gated,
@@ -109,6 +126,16 @@ def gemm(
         num_warps=tiling.warps,
     )
     return out
+
+
+def _gemm_reference(rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
+    if isinstance(weight, torch.Tensor):
+        return F.linear(rows, weight.to(rows.dtype), bias)
+    # A slab at a time, so that the dequantised weights stay in the cache.
+    slab = BAND_OUTPUTS * triton.cdiv(_REFERENCE_SLAB_WEIGHTS, BAND_OUTPUTS * weight.inputs)
+    starts = range(0, weight.outputs, slab)
+    parts = [F.linear(rows, weight.dequantize(rows.dtype, x, x + slab)) for x in starts]
+    return torch.cat(parts, dim=-1) if bias is None else torch.cat(parts, dim=-1) + bias
 
 
 @triton.jit
@@ -137,46 +164,23 @@ def dot_rows(
     return total
 
 
-@triton.jit
-def weight_rows_of(
-    first_output: Scalar, outputs: Scalar, OUTPUTS: tl.constexpr, GATED: tl.constexpr
-) -> Tile:
-    """[OUTPUTS]: the weight's rows for a tile. Past the end they wrap, so loads need no mask."""
-    output = (first_output + tl.arange(0, OUTPUTS)) % outputs
-    if GATED:  # a gate and its value side by side
-        output = output // 2 + output % 2 * (outputs // 2)
-    return output
-
-
-@triton.jit
-def store_outputs(
-    out: Pointer,
-    total: Tile,
-    row: Tile,
-    is_row: Tile,
-    first_output: Scalar,
-    outputs: Scalar,
-    GATED: tl.constexpr,
-) -> None:
-    """Store `total` [M, N], whose columns follow `weight_rows_of`, at `row` [M, 1] of `out`."""
-    if GATED:
-        gate, value = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
-        total = gate * tl.sigmoid(gate) * value
-        first_output //= 2
-        outputs //= 2
-    column = first_output + tl.arange(0, total.shape[1])[None, :]
-    tl.store(out + row * outputs + column, total, mask=is_row & (column < outputs))
-
-
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "prefetch_bytes"])
 def _gemm_kernel(
     rows: Pointer,
     weight: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    scale_columns: Scalar,
     bias: Pointer,
     out: Pointer,
     num_rows: Scalar,
+    prefetch_bytes: Scalar,
     outputs: Scalar,
     inputs: Scalar,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    OUTPUTS_PER_SCALE: tl.constexpr,
+    SPAN: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -191,12 +195,35 @@ def _gemm_kernel(
     row = ((first_tile + within % row_tiles) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     first_output = within // row_tiles * OUTPUTS
     output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
-    weights = weight + output.to(tl.int64) * inputs
+    if PDL and scales is not None:
+        prefetch_codes(weight, prefetch_bytes, first_output, outputs, inputs, BITS, GATED, OUTPUTS)
     await_inputs(PDL)
 
-    total = dot_rows(
-        rows + row * inputs, row < num_rows, weights[:, None], inputs, INPUTS, IS_RAGGED
-    )
+    starts = rows + row * inputs
+    if scales is None:
+        weights = weight + output.to(tl.int64) * inputs
+        total = dot_rows(starts, row < num_rows, weights[:, None], inputs, INPUTS, IS_RAGGED)
+    else:
+        total = dot_quantized(
+            starts,
+            row < num_rows,
+            weight,
+            scales,
+            zeros,
+            scale_columns,
+            0,
+            first_output,
+            outputs,
+            inputs,
+            BITS,
+            GROUP_SIZE,
+            OUTPUTS_PER_SCALE,
+            SPAN,
+            GATED,
+            OUTPUTS,
+            INPUTS,
+            IS_RAGGED,
+        )
     if bias is not None:
         total += tl.load(bias + output).to(tl.float32)[None, :]
     store_outputs(out, total, row, row < num_rows, first_output, outputs, GATED)

@@ -10,7 +10,7 @@ import transformers
 
 from specframe.errors import SpecframeError
 from specframe.layers.norm import HiddenAndResidual
-from specframe.model_loader.weights import Weights
+from specframe.layers.parameters import ParameterLoader
 from specframe.models.transformers_backend.attention import (
     IMPLEMENTATION,
     AttentionSpec,
@@ -62,17 +62,13 @@ class TransformersLayer:
 
 
 def load_layer(
-    *,
-    name: str,
-    weights: Weights,
-    prefix: str,
-    config: Any,
-    index: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    num_positions: int,
+    load: ParameterLoader, *, prefix: str, config: Any, index: int, num_positions: int
 ) -> TransformersLayer:
     """The layer goes into a model of its own, which brings its RoPE and its weight conversions."""
+    name = load.name
+    weights = load.weights
+    dtype = load.dtype
+    device = load.device
     config = _one_layer_config(config, index)
     options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION, **experts_for(dtype)}
     described = f"{name} (under {prefix})"
@@ -90,7 +86,7 @@ def load_layer(
         for key, shape in weights.shapes.items():
             if key.startswith(parts) and not key.endswith("_scale_inv"):
                 # In float32, which routers keep some tensors in whatever the model's dtype.
-                tensor = weights.read(key, shape, torch.float32, torch.device("cpu"))
+                tensor = load.tensor(key, *shape, dtype=torch.float32).cpu()
                 tensors[key.replace(prefix, "layers.0", 1)] = tensor
         model, unexpected = load_pretrained(
             described, type(model), None, config=config, state_dict=tensors, **options

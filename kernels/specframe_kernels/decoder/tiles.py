@@ -1,0 +1,55 @@
+"""What every GEMM kernel shares: which outputs a tile has, and how it stores them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from specframe_kernels.launch import Pointer, Scalar, Tile
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int  # in 16-bit values
+    stages: int
+    warps: int = 4
+
+
+def fit_stages(tiling: Tiling, weight_bits: int, shared_memory: int) -> Tiling:
+    """With no more stages than fit in `shared_memory` bytes."""
+    stage_bytes = tiling.inputs * (16 * tiling.rows + weight_bits * tiling.outputs) // 8
+    if weight_bits < 16:  # a word of scale and one of zero for each 16 inputs, at most
+        stage_bytes += tiling.outputs * tiling.inputs // 2
+    return tiling._replace(stages=min(tiling.stages, shared_memory // stage_bytes))
+
+
+@triton.jit
+def weight_rows_of(
+    first_output: Scalar, outputs: Scalar, OUTPUTS: tl.constexpr, GATED: tl.constexpr
+) -> Tile:
+    """[OUTPUTS]: the weight's rows for a tile. Past the end they wrap, so loads need no mask."""
+    output = (first_output + tl.arange(0, OUTPUTS)) % outputs
+    if GATED:  # a gate and its value side by side
+        output = output // 2 + output % 2 * (outputs // 2)
+    return output
+
+
+@triton.jit
+def store_outputs(
+    out: Pointer,
+    total: Tile,
+    row: Tile,
+    is_row: Tile,
+    first_output: Scalar,
+    outputs: Scalar,
+    GATED: tl.constexpr,
+) -> None:
+    """Store `total` [M, N], whose columns follow `weight_rows_of`, at `row` [M, 1] of `out`."""
+    if GATED:
+        gate, value = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+        total = gate * tl.sigmoid(gate) * value
+        first_output //= 2
+        outputs //= 2
+    column = first_output + tl.arange(0, total.shape[1])[None, :]
+    tl.store(out + row * outputs + column, total, mask=is_row & (column < outputs))
