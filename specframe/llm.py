@@ -146,7 +146,10 @@ class LLM:
         return self._engine.input_processor.checkpoint.require_tokenizer("get_tokenizer")
 
     def draft_counts(self) -> dict[str, DraftCounts]:
-        """Each drafter's totals since start-up, by the name of its mode."""
+        """Each drafter's totals since start-up, by the name of its mode.
+
+        Drafts that came with requests are under "prediction" and "grammar".
+        """
         return self._engine.stats().draft_counts
 
     def _start(

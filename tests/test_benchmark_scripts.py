@@ -86,3 +86,20 @@ def test_serving(script, tiny, config, monkeypatch, capsys):
         asyncio.run(serving.turns(port, Checkpoint(tiny).tokenizer, ["a question"] * 3))
     out = capsys.readouterr().out
     assert (out.count("x offline"), out.count("as a second turn")) == (3, 3)
+
+
+def test_request_drafts_goes_on_after_a_part_fails(script, tiny, monkeypatch, capsys):
+    request_drafts = script("request_drafts")
+    llm = tiny_llm(tiny)
+    monkeypatch.setattr(request_drafts, "ANSWER_TOKENS", 30)
+    monkeypatch.setattr(request_drafts, "SCORED_TOKENS", 8)
+    monkeypatch.setitem(request_drafts.WIDE_MODEL, "vocab_size", 300)
+    monkeypatch.setattr(sys, "argv", ["request_drafts.py", "--model", tiny, "--rounds", "1"])
+    monkeypatch.setenv("SPECFRAME_HF_OVERRIDES", '{"max_position_embeddings": 512}')
+    monkeypatch.setattr(request_drafts, "QUESTION", "a" * 600)  # longer than the context
+    with pytest.raises(SystemExit, match=r"failed: prediction$"):
+        request_drafts.main()
+    monkeypatch.setattr(request_drafts, "QUESTION", "a")
+    request_drafts.predictions(llm, rounds=1)
+    out = capsys.readouterr().out
+    assert (out.count("same text: True"), out.count("the peak grows by")) == (5, 1)

@@ -10,6 +10,9 @@ from pydantic.dataclasses import dataclass
 from specframe.errors import SpecframeError, unknown_name
 from specframe_kernels import SamplingRequest
 
+MAX_PROMPT_LOGPROBS = 20  # vLLM's default limit; the results grow with the prompt's length
+MAX_PREDICTION_CHARACTERS = 2**20
+
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
 class SamplingParams:
@@ -38,6 +41,9 @@ class SamplingParams:
     bad_words: list[str] | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_PROMPT_LOGPROBS)
+    # Text that the answer is expected to resemble. It changes the speed and never the answer.
+    prediction: str | None = Field(default=None, max_length=MAX_PREDICTION_CHARACTERS)
 
     @property
     def stop_strings(self) -> list[str]:

@@ -66,6 +66,7 @@ def _merge(group: Sequence[EngineRequest]) -> Output:
         [result.outputs[0] for result in results],
         prompt=first.prompt,
         prompt_token_ids=first.prompt_token_ids,
+        prompt_logprobs=first.prompt_logprobs,
     )
 
 
@@ -83,4 +84,4 @@ def _never_started() -> Output:
         cumulative_logprob=None,
         stats=Stats(),
     )
-    return output_of([choice], prompt=None, prompt_token_ids=[])
+    return output_of([choice], prompt=None, prompt_token_ids=[], prompt_logprobs=None)

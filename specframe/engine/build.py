@@ -27,6 +27,12 @@ from specframe.scheduler.page_allocator import PageAllocator
 from specframe.scheduler.scheduler import Scheduler
 from specframe.spec_decode.cascade import SpecComponents, build_spec_components
 from specframe.spec_decode.draft_length import AdaptiveLength, FixedLength
+from specframe.spec_decode.request_drafts import (
+    CPU_ROW_COSTS,
+    GPU_ROW_COSTS,
+    MAX_REQUEST_DRAFTS,
+    RequestDraftPlanner,
+)
 from specframe.spec_decode.resolve import ResolvedMode
 
 # Launching a layer from Python takes as long as the GPU needs for about this many rows times the
@@ -108,6 +114,7 @@ def _build(
         target,
         max_drafts=max_drafts,
         max_nodes=max_nodes,
+        max_request_drafts=MAX_REQUEST_DRAFTS,
         num_lookahead_tokens=max((each.num_lookahead_tokens for each in metadata), default=0),
         page_size=settings.page_size,
     )
@@ -124,7 +131,7 @@ def _build(
         list(mode_metadata.kv_shapes or model.kv_shapes[-1:] * num_layers)
         for mode_metadata, num_layers in needs
     ]
-    pages = _allocate_kv_caches(settings, loaded, spec, draft_kv_shapes)
+    pages = _allocate_kv_caches(settings, loaded, spec, batch, draft_kv_shapes)
 
     can_capture = model.capturable and not settings.enforce_eager
     graph_backend = platform.graph_backend(target.device) if can_capture else None
@@ -170,14 +177,26 @@ def _build(
         runner=runner,
         spec=spec,
         draft_length=draft_length,
+        planner=_request_draft_planner(spec, batch, uses_graphs=graph_backend is not None),
         clock=platform.clock,
     )
+
+
+def _request_draft_planner(
+    spec: SpecComponents, batch: InputBatch, *, uses_graphs: bool
+) -> RequestDraftPlanner:
+    max_drafts = batch.max_request_drafts
+    if spec.has_own_sampler:  # it may have been built for the configured length
+        max_drafts = min(max_drafts, spec.max_drafts)
+    costs = GPU_ROW_COSTS if batch.device.type == "cuda" else CPU_ROW_COSTS
+    return RequestDraftPlanner(max_drafts=max_drafts, costs=costs, uses_graphs=uses_graphs)
 
 
 def _allocate_kv_caches(
     settings: Settings,
     loaded: LoadedTarget,
     spec: SpecComponents,
+    batch: InputBatch,
     draft_kv_shapes: Sequence[list[KVShape]],
 ) -> PageAllocator:
     """The target's and each drafter's KV layers. They all share one page table."""
@@ -185,13 +204,14 @@ def _allocate_kv_caches(
     assert loaded.model is not None
     target = loaded.target
     page_size = settings.page_size
+    max_tree_rows = batch.max_num_seqs * (1 + spec.largest_tree.num_nodes)
     num_pages = settings.num_pages or default_num_pages(
         target,
         [shape for shapes in (loaded.model.kv_shapes, *draft_kv_shapes) for shape in shapes],
         page_size=page_size,
         max_num_seqs=settings.max_num_seqs,
         token_budget=token_budget(settings, target.device),
-        max_drafts=spec.largest_tree.num_nodes or spec.max_drafts,
+        max_decode_rows=max(batch.max_chain_rows, max_tree_rows),
         lookahead=spec.device_drafters.lookahead.num_rows(spec.largest_tree.num_nodes),
     )
     loaded.kv_layers = loaded.kv_layers or allocate_kv_cache(

@@ -3,38 +3,30 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from specframe import interrupts
-from specframe.contract.drafter import DraftTree
+from specframe.engine.drafting import collect_cpu_drafts, plan_request_drafts
+from specframe.engine.grammar_masks import apply_masks
+from specframe.engine.in_flight import InFlightStep
 from specframe.engine.input_processor import InputProcessor
 from specframe.engine.outputs import EngineStats
 from specframe.engine.request import EngineRequest
-from specframe.executor.async_output import AsyncOutput, SampledTokens
+from specframe.executor.async_output import SampledTokens
 from specframe.executor.device import device_context
-from specframe.executor.model_runner import CpuDrafts, ModelRunner, PreparedStep
+from specframe.executor.model_runner import ModelRunner
 from specframe.executor.timing import Clock, PhaseTimer
 from specframe.scheduler.output import SchedulerOutput
-from specframe.scheduler.request import Allocation
 from specframe.scheduler.scheduler import Scheduler
 from specframe.spec_decode.cascade import RequestEvent, SpecComponents
-from specframe.spec_decode.cpu_drafters import propose_on_cpu
-from specframe.spec_decode.draft_length import FixedLength, length_for_cpu_drafts
+from specframe.spec_decode.draft_length import Choice, FixedLength
 from specframe.spec_decode.metrics import SpecDecodeStats
-from specframe.spec_decode.trees import DraftSize
-
-
-@dataclass(kw_only=True)
-class _InFlightStep:
-    output: AsyncOutput
-    scheduled: SchedulerOutput
-    allocations: list[Allocation]  # of the requests that it samples for
-    cpu_draft_seconds: float
-    # The CPU's time to schedule and launch it, if the CPU then went on without waiting for it.
-    overlapped_seconds: float | None = None
+from specframe.spec_decode.request_drafts import (
+    NO_REQUEST_DRAFTS,
+    RequestDraftPlan,
+    RequestDraftPlanner,
+)
 
 
 class Engine:
@@ -48,6 +40,7 @@ class Engine:
         runner: ModelRunner,
         spec: SpecComponents,
         draft_length: FixedLength,
+        planner: RequestDraftPlanner,
         clock: Clock,
     ) -> None:
         self.input_processor = input_processor
@@ -61,8 +54,10 @@ class Engine:
         self.overlap = self.device.type == "cuda"
         self.num_steps = 0
         self._clock = clock
+        self._planner = planner
         self._requests: dict[int, EngineRequest] = {}  # waiting or running
-        self._in_flight: deque[_InFlightStep] = deque()
+        self._self_drafting: dict[int, EngineRequest] = {}  # those with a prediction or a grammar
+        self._in_flight: deque[InFlightStep] = deque()
         self._spec_stats = SpecDecodeStats(spec.entries)
 
     @property
@@ -72,6 +67,8 @@ class Engine:
     def add(self, request: EngineRequest) -> None:
         if not request.is_finished:
             self._requests[request.id] = request
+            if request.prediction is not None or request.grammar is not None:
+                self._self_drafting[request.id] = request
             self.scheduler.add(request)
 
     def abort(self, request: EngineRequest) -> None:
@@ -117,32 +114,42 @@ class Engine:
 
     def _step(self) -> list[EngineRequest]:
         choice = self.draft_length.choose(len(self.scheduler.running))
-        # CPU drafters and token masks read each request's latest tokens, so they rule out overlap.
+        # CPU drafts and token masks follow each request's latest tokens, so they rule out overlap.
         drafts_on_cpu = bool(choice.k and self.spec.cpu_drafters)
         updated = self._process_outputs(leave_in_flight=0) if drafts_on_cpu else []
+        plan = self._plan_request_drafts(choice, drafts_on_cpu=drafts_on_cpu)
+        if plan.drafts and self._in_flight:  # promising on older tokens, and so worth the wait
+            updated = self._process_outputs(leave_in_flight=0)
+            plan = self._plan_request_drafts(choice, drafts_on_cpu=drafts_on_cpu)
 
         started = self._clock()
+        size = Choice(k=plan.length) if plan.drafts else choice
         scheduled = self.scheduler.schedule(
-            choice.k, num_nodes=choice.num_nodes, decodes_only=choice.decodes_only
+            size.k, num_nodes=size.num_nodes, decodes_only=size.decodes_only
         )
         self._update_batch(scheduled)
         batches = self.runner.split(scheduled)
         for batch in batches:
-            with interrupts.allowed():  # a kernel may have to compile, or a drafter may hang
-                cpu_drafts, cpu_draft_seconds = self._draft_on_cpu(batch)
-                step = self.runner.prepare(batch, cpu_drafts)
-                if step.needs_grammar_masks:
-                    self._mask_for_grammars(step)
-                output = self.runner.execute(step)
-            self._add_in_flight(step, output, cpu_draft_seconds)
+            self._launch(batch, plan, runs_cascade=choice.k > 0)
         self.scheduler.num_deferred_steps = self.runner.num_deferred_steps
 
-        if not self.overlap or drafts_on_cpu or self._needs_masks():
+        if not self.overlap or drafts_on_cpu or plan.drafts or self._needs_masks():
             return updated + self._process_outputs(leave_in_flight=0)
         if batches:
             seconds = self._clock() - started if len(batches) == 1 else 0.0
             self._in_flight[-len(batches)].overlapped_seconds = seconds
-        return self._process_outputs(leave_in_flight=len(batches))
+        return updated + self._process_outputs(leave_in_flight=len(batches))
+
+    def _plan_request_drafts(self, choice: Choice, *, drafts_on_cpu: bool) -> RequestDraftPlan:
+        if not self._self_drafting:
+            return NO_REQUEST_DRAFTS
+        return plan_request_drafts(
+            self._planner,
+            choice,
+            requests=self._self_drafting,
+            running=self.scheduler.running,
+            stalls_overlap=self.overlap and not (drafts_on_cpu or self._needs_masks()),
+        )
 
     def _update_batch(self, scheduled: SchedulerOutput) -> None:
         for request_id, slot in scheduled.preempted:
@@ -154,41 +161,32 @@ class Engine:
             self.runner.add_request(admitted, request.sampling, request.num_logprobs)
             self._notify("on_admit", request, admitted.slot)
 
-    def _draft_on_cpu(self, batch: SchedulerOutput) -> tuple[CpuDrafts, float]:
-        """The drafts, and the seconds that they took."""
-        drafters = self.spec.cpu_drafters
-        if not (drafters and batch.num_drafts):
-            return [], 0.0
-        started = self._clock()
-        requests = [self._requests[request_id] for request_id in batch.decode_ids]
-        size = DraftSize(num_nodes=batch.num_nodes, depth=batch.num_drafts)
-        drafts = [propose_on_cpu(drafters, request, size) for request in requests]
-        return drafts, self._clock() - started
-
     def _needs_masks(self) -> bool:
         running = self.scheduler.running
         return any(self._requests[request_id].sampling.constrained for request_id in running)
 
-    def _mask_for_grammars(self, step: PreparedStep) -> None:
-        """The one place where a launch waits for the device: the masks depend on the drafts."""
-        batch = step.scheduled
-        drafts = dict(zip(batch.decode_ids, self.runner.read_drafts(step), strict=False))
-        masks = {}
-        for request_id, slot in zip(batch.sampled_ids, batch.sampled_slots, strict=True):
-            request = self._requests[request_id]
-            if request.sampling.constrained:
-                tree = drafts.get(request_id, DraftTree([], []))
-                masks[slot] = request.masks(tree, step.query_len)
-        self.runner.set_grammar_masks(list(masks), np.stack(list(masks.values())))
-
-    def _add_in_flight(
-        self, step: PreparedStep, output: AsyncOutput, cpu_draft_seconds: float
+    def _launch(
+        self, batch: SchedulerOutput, plan: RequestDraftPlan, *, runs_cascade: bool
     ) -> None:
+        with interrupts.allowed():  # a kernel may have to compile, or a drafter may hang
+            started = self._clock()
+            cpu_drafts = collect_cpu_drafts(
+                batch,
+                plan,
+                drafters=self.spec.cpu_drafters if runs_cascade else [],
+                requests=self._requests,
+            )
+            cpu_draft_seconds = self._clock() - started if cpu_drafts else 0.0
+            step = self.runner.prepare(batch, cpu_drafts, runs_cascade=runs_cascade)
+            if step.needs_grammar_masks:
+                step = apply_masks(self.runner, step, self._requests)
+            output = self.runner.execute(step)
         running = self.scheduler.running
-        in_flight = _InFlightStep(
+        in_flight = InFlightStep(
             output=output,
-            scheduled=step.scheduled,
-            allocations=[running[request_id] for request_id in step.scheduled.sampled_ids],
+            scheduled=batch,
+            allocations=[running[request_id] for request_id in batch.sampled_ids],
+            has_request_drafts=bool(plan.drafts),
             cpu_draft_seconds=cpu_draft_seconds,
         )
         self._in_flight.append(in_flight)
@@ -202,10 +200,13 @@ class Engine:
             updated += self._process_output(self._in_flight.popleft())
         return updated
 
-    def _process_output(self, step: _InFlightStep) -> list[EngineRequest]:
+    def _process_output(self, step: InFlightStep) -> list[EngineRequest]:
         """Append a step's tokens to their requests, and free those that have finished."""
         step.output.end.synchronize()
         started = self._clock()
+        for chunk, logprobs in step.output.read_prompt_logprobs():
+            if chunk.request_id in self._requests:  # they hold even if it has been preempted
+                self._requests[chunk.request_id].add_prompt_logprobs(chunk.scored, logprobs)
         num_decodes = len(step.scheduled.decode_ids)
         updated = []
         delivered = []
@@ -231,36 +232,26 @@ class Engine:
             if not (is_decode or request.is_finished):
                 self.scheduler.cache_pages(request.id)
         self._spec_stats.warn_of_low_acceptance()
-        if step.output.has_valid_timing:
-            self._record_cost(step, delivered, output_seconds=self._clock() - started)
+        if not step.has_request_drafts:
+            self._learn_from(step, delivered, output_seconds=self._clock() - started)
         for request in updated:
             if request.is_finished:
                 self._free(request)
         return updated
 
-    def _record_cost(
-        self, step: _InFlightStep, delivered: list[SampledTokens], output_seconds: float
+    def _learn_from(
+        self, step: InFlightStep, delivered: list[SampledTokens], *, output_seconds: float
     ) -> None:
-        device_seconds = step.output.end.seconds_since(step.output.start)
-        if step.overlapped_seconds is None:
-            seconds = step.cpu_draft_seconds + device_seconds + output_seconds
-        else:
-            seconds = max(device_seconds, step.overlapped_seconds + output_seconds)
-        batch_size = len(step.allocations)
-        if step.output.size.num_nodes:
-            trees = [sampled.tree for sampled in delivered if sampled.tree is not None]
-            self.draft_length.record_trees(batch_size, step.output.size, seconds, trees)
-            return
-        k = step.scheduled.num_drafts
-        if not self.spec.device_drafters.entries:
-            k = length_for_cpu_drafts(
-                scheduled=k,
-                verified=step.output.size.depth,
-                cpu_seconds=step.cpu_draft_seconds,
-                stalls_overlap=self.device.type == "cuda",
+        if self._self_drafting and step.scheduled.num_drafts and not step.scheduled.prefills:
+            self._planner.record_cascade([sampled.num_accepted for sampled in delivered])
+        if step.output.has_valid_timing:
+            step.record_cost(
+                self.draft_length,
+                delivered,
+                output_seconds=output_seconds,
+                has_device_drafters=bool(self.spec.device_drafters.entries),
+                is_gpu=self.device.type == "cuda",
             )
-        accepted = [sampled.num_accepted for sampled in delivered]
-        self.draft_length.record(batch_size, k, seconds, accepted)
 
     def _free(self, request: EngineRequest) -> None:
         """Release a finished request's slot and pages. Its full pages go to the prefix cache."""
@@ -269,6 +260,7 @@ class Engine:
         if reason != "error":
             self.scheduler.cache_pages(request.id)
         self._requests.pop(request.id, None)
+        self._self_drafting.pop(request.id, None)
         if allocation := self.scheduler.free(request.id):
             event: RequestEvent = "on_finish" if reason in ("stop", "length") else "on_abort"
             self._notify(event, request, allocation.slot)

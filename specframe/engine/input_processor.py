@@ -23,6 +23,7 @@ from specframe.errors import ContextLengthError, PromptError, SpecframeError
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.sampling.grammar_source import GrammarSource
 from specframe.sampling.token_filter import TokenFilter
+from specframe.spec_decode.prediction import PredictedText, Prediction
 
 if TYPE_CHECKING:
     from specframe.sampling.grammar_compiler import CompiledGrammar, GrammarCompiler
@@ -48,6 +49,8 @@ class InputProcessor:
         self.renderer = ChatRenderer(checkpoint=checkpoint)
         self._seeds: random.Random = random.SystemRandom()
         self._request_ids = itertools.count()
+        # A batch's prompts often share their sampling parameters.
+        self._predicted_text = functools.lru_cache(maxsize=1)(self._encode_prediction)
 
     def configure(self, settings: Settings) -> None:
         """Take the settings that concern a user's requests. `bench` and `check` make their own."""
@@ -108,6 +111,7 @@ class InputProcessor:
         prompt_len = len(prompt.token_ids)
         compiled = self._compile_grammar(prompt.reply_format, params)
         token_filter = self._token_filter(params)
+        predicted_text = self._predicted_text(params.prediction)
         rules = StopRules.from_params(
             params,
             self.checkpoint,
@@ -123,6 +127,7 @@ class InputProcessor:
             min_tokens=params.min_tokens if compiled is None else 0,
         )
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        scores_prompt = params.prompt_logprobs is not None and prompt_len > 0
         requests = []
         for index in range(params.n):
             grammar = None
@@ -137,6 +142,7 @@ class InputProcessor:
                 rules,
                 self._detokenizer(prompt, params),
                 with_logprobs=params.logprobs is not None,
+                with_prompt_logprobs=scores_prompt,
                 parser=ReplyParser(prompt.reply_format, id_key=f"{index} {prompt.text}"),
                 prompt=prompt.text,
                 prompt_token_ids=prompt.token_ids,
@@ -146,11 +152,14 @@ class InputProcessor:
                 token_ids=list(prompt.token_ids),
                 prompt_len=prompt_len,
                 max_len=prompt_len + rules.max_tokens,
+                unscored=range(prompt_len - 1 if scores_prompt else 0),
+                num_prompt_logprobs=params.prompt_logprobs or 0,
                 sampling=replace(sampling, seed=choice_seed(seed, index)),
                 is_chat=prompt.is_chat,
                 num_logprobs=params.logprobs,
                 grammar=grammar,
                 token_filter=token_filter,
+                prediction=None if predicted_text is None else Prediction(predicted_text),
                 output=output,
             )
             requests.append(request)
@@ -203,6 +212,13 @@ class InputProcessor:
             bad_sequences=itertools.chain.from_iterable(spellings),
         )
 
+    def _encode_prediction(self, prediction: str | None) -> PredictedText | None:
+        if prediction is None:
+            return None
+        token_ids = self.tokenization.encode_option("prediction", prediction)
+        # A tokenizer may have ids that the model cannot emit.
+        return PredictedText([token for token in token_ids if token < self.checkpoint.vocab_size])
+
     def _validate_params(self, params: SamplingParams) -> None:
         vocab_size = self.checkpoint.vocab_size
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
@@ -212,11 +228,11 @@ class InputProcessor:
                         f"{name} holds id {token}; the model has ids 0..{vocab_size - 1}",
                         param=name,
                     )
-        if (params.logprobs or 0) > vocab_size:
-            raise SpecframeError(
-                f"logprobs is {params.logprobs}; the model has only {vocab_size} ids",
-                param="logprobs",
-            )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > vocab_size:
+                raise SpecframeError(
+                    f"{name} is {count}; the model has only {vocab_size} ids", param=name
+                )
         if params.stop:
             self.checkpoint.require_tokenizer("a stop string")
 

@@ -13,6 +13,7 @@ from specframe.engine.outputs import (
     FinishReason,
     Output,
     Piece,
+    PromptLogprobs,
     Stats,
     TokenLogprobs,
     output_of,
@@ -28,6 +29,7 @@ class OutputProcessor:
         detokenizer: Detokenizer,
         *,
         with_logprobs: bool,
+        with_prompt_logprobs: bool = False,
         parser: ReplyParser | None = None,
         prompt: str | None = None,
         prompt_token_ids: list[int] | None = None,
@@ -35,9 +37,10 @@ class OutputProcessor:
         self.stats = Stats()
         self.result: Output | None = None
         self.rules = rules
+        self.prompt = prompt
+        self.prompt_logprobs: PromptLogprobs | None = [None] if with_prompt_logprobs else None
         self._detokenizer = detokenizer
         self._parser = parser or ReplyParser(ReplyFormat())
-        self._prompt = prompt
         self._prompt_token_ids = prompt_token_ids or []
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] | None = [] if with_logprobs else None
@@ -170,5 +173,8 @@ class OutputProcessor:
             error=error,
         )
         self.result = output_of(
-            [choice], prompt=self._prompt, prompt_token_ids=self._prompt_token_ids
+            [choice],
+            prompt=self.prompt,
+            prompt_token_ids=self._prompt_token_ids,
+            prompt_logprobs=self.prompt_logprobs,
         )

@@ -9,6 +9,7 @@ from specframe.spec_decode.metrics import DraftCounts
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 TokenLogprobs = dict[int, float]
+PromptLogprobs = list[TokenLogprobs | None]  # nothing predicts the first token, so it has None
 
 
 @dataclass(kw_only=True)
@@ -51,10 +52,15 @@ class Output:
     # Outputs compare by what was generated, however the prompt was given.
     prompt: str | None = field(default=None, compare=False)
     prompt_token_ids: list[int] = field(default_factory=list, compare=False)
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 def output_of(
-    choices: Sequence[CompletionOutput], *, prompt: str | None, prompt_token_ids: list[int]
+    choices: Sequence[CompletionOutput],
+    *,
+    prompt: str | None,
+    prompt_token_ids: list[int],
+    prompt_logprobs: PromptLogprobs | None,
 ) -> Output:
     first = choices[0]
     return Output(
@@ -69,6 +75,7 @@ def output_of(
         outputs=[replace(choice, index=index) for index, choice in enumerate(choices)],
         prompt=prompt,
         prompt_token_ids=prompt_token_ids,
+        prompt_logprobs=prompt_logprobs,
     )
 
 
@@ -81,9 +88,7 @@ class Piece:
     logprobs: list[TokenLogprobs] | None
     output: Output | None  # the whole output, on the last piece
     reasoning: str = ""
-    tool_calls: list[ToolCall] = field(
-        default_factory=list
-    )  # each comes whole, once it is complete
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each comes whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,14 +55,18 @@ class Tokenization:
 
     def spellings(self, word: str) -> list[list[int]]:
         """A word's ids at the start of a text, and after a space."""
-        self._checkpoint.require_tokenizer("bad_words")
-        try:
-            texts = (word.lstrip(), f" {word.lstrip()}")
-            spellings = [self.encode(text, add_special_tokens=False) for text in texts]
-        except PromptError:
-            raise SpecframeError("a bad word is not valid Unicode", param="bad_words") from None
+        texts = (word.lstrip(), f" {word.lstrip()}")
+        spellings = [self.encode_option("bad_words", text) for text in texts]
         vocab_size = self._checkpoint.vocab_size
         return [ids for ids in spellings if ids and max(ids) < vocab_size]
+
+    def encode_option(self, name: str, text: str) -> list[int]:
+        """The ids of a text in the sampling option `name`."""
+        self._checkpoint.require_tokenizer(name)
+        try:
+            return self.encode(text, add_special_tokens=False)
+        except PromptError:
+            raise SpecframeError(f"{name} is not valid Unicode", param=name) from None
 
     @functools.cached_property
     def _special_ids(self) -> frozenset[int]:

@@ -1,12 +1,14 @@
 """Copying a step's sampled tokens to the CPU without waiting for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from specframe.executor.prompt_logprobs import ScoredChunk
 from specframe.executor.timing import DeviceEvent
+from specframe.scheduler.output import PrefillChunk
 from specframe.spec_decode.trees import DraftSize, VerifiedTree
 from specframe_kernels import Logprobs
 from specframe_kernels.tree.merging import MergedTrees
@@ -26,12 +28,17 @@ class SamplerOutput(NamedTuple):
     tree: TreeOutput | None = None
 
     def to_cpu(self) -> "SamplerOutput":
-        def copy(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to("cpu", non_blocking=True, copy=True)
+        logprobs = None if self.logprobs is None else Logprobs(*map(_to_cpu, self.logprobs))
+        tree = None if self.tree is None else TreeOutput(*map(_to_cpu, self.tree))
+        return self._replace(results=_to_cpu(self.results), logprobs=logprobs, tree=tree)
 
-        logprobs = None if self.logprobs is None else Logprobs(*map(copy, self.logprobs))
-        tree = None if self.tree is None else TreeOutput(*map(copy, self.tree))
-        return self._replace(results=copy(self.results), logprobs=logprobs, tree=tree)
+
+def scores_to_cpu(scored: ScoredChunk) -> ScoredChunk:
+    return scored._replace(logprobs=Logprobs(*map(_to_cpu, scored.logprobs)))
+
+
+def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -54,10 +61,9 @@ class AsyncOutput:
 
     groups: Sequence[SamplerOutput]  # on the CPU, and valid once `end` has passed
     num_logprobs: Sequence[Sequence[int | None]]  # for each request of each group, less the padding
+    scored_chunks: Sequence[ScoredChunk]  # on the CPU too
     size: DraftSize  # that each decoding request had rows for
-    has_valid_timing: (
-        bool  # it had no prefill, compilation or capture, so its time is worth recording
-    )
+    has_valid_timing: bool  # it had no prefill, compilation or capture
     start: DeviceEvent
     end: DeviceEvent
 
@@ -68,9 +74,12 @@ class AsyncOutput:
             rows = group.results.tolist()
             for index, top_n in enumerate(num_logprobs):
                 emitted, accepted, drafted, drafter, fault, failed, *token_ids = rows[index]
+                logprobs = None
+                if group.logprobs is not None and top_n is not None:
+                    logprobs = _read_logprobs(group.logprobs, index, emitted, top_n)
                 tokens = SampledTokens(
                     token_ids=token_ids[:emitted],
-                    logprobs=_read_logprobs(group.logprobs, index, emitted, top_n),
+                    logprobs=logprobs,
                     num_accepted=accepted,
                     num_drafted=drafted,
                     failed=failed,
@@ -82,6 +91,11 @@ class AsyncOutput:
             if group.tree is not None:
                 _read_trees(group.tree, self.size.num_nodes, sampled)
         return sampled
+
+    def read_prompt_logprobs(self) -> Iterator[tuple[PrefillChunk, list[dict[int, float]]]]:
+        """Each chunk that was scored, with a dict for each position of its `scored`."""
+        for chunk, logprobs in self.scored_chunks:
+            yield chunk, _read_logprobs(logprobs, 0, len(chunk.scored), chunk.num_top_logprobs)
 
 
 def _read_trees(output: TreeOutput, num_nodes: int, sampled: Sequence[SampledTokens]) -> None:
@@ -97,10 +111,8 @@ def _read_trees(output: TreeOutput, num_nodes: int, sampled: Sequence[SampledTok
 
 
 def _read_logprobs(
-    logprobs: Logprobs | None, index: int, num_tokens: int, top_n: int | None
-) -> list[dict[int, float]] | None:
-    if logprobs is None or top_n is None:
-        return None
+    logprobs: Logprobs, index: int, num_tokens: int, top_n: int
+) -> list[dict[int, float]]:
     ids = logprobs.ids[index, :num_tokens, : 1 + top_n].tolist()
     values = logprobs.values[index, :num_tokens, : 1 + top_n].tolist()
     return [dict(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]

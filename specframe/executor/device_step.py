@@ -16,6 +16,7 @@ from specframe.executor.async_output import SamplerOutput
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.input_batch import InputBatch
 from specframe.executor.prefill_inputs import PrefillInputs, PrefillSize
+from specframe.executor.prompt_logprobs import ScoredChunk, score_chunk
 from specframe.executor.timing import PhaseTimer
 from specframe.models.base import CausalModel, ModelOutput
 from specframe.spec_decode.cascade import SpecComponents
@@ -40,6 +41,7 @@ class StepShape(NamedTuple):
     features: Features = Features.GREEDY
     num_logprobs: int | None = None
     drafts_on_device: bool = False
+    has_request_drafts: bool = False  # from a prediction or a grammar
     defers_update: bool = False
     prefill_size: PrefillSize | None = None
     timer: PhaseTimer | None = None
@@ -57,6 +59,7 @@ class StepState:
     drafts: Drafts | None = None
     outcome: StepOutcome | None = None
     outputs: tuple[SamplerOutput, ...] = ()  # of the decodes, then of the prefills that end
+    scored_chunks: tuple[ScoredChunk, ...] = ()
 
 
 @dataclass(kw_only=True)
@@ -87,7 +90,7 @@ class DeviceStep:
             assert state.outcome is not None
             with self._timing("update"):
                 self._update_drafters(state.outcome)
-            state = StepState(outputs=state.outputs)
+            state = replace(state, outcome=None)
         if state.outcome is not None and self.uses_graphs:
             # Otherwise every graph would keep logits of its own for the launch after it.
             state = replace(state, outcome=self.draft_buffers.stage_logits(state.outcome))
@@ -95,8 +98,12 @@ class DeviceStep:
 
     def _draft(self) -> Drafts:
         with_probs = self.spec.sampler.needs_draft_probs and Features.RANDOM in self.shape.features
-        backend = self._draft_backend(with_probs=with_probs)
-        return self.spec.device_drafters.draft(backend, self.shape.num_drafts, self.draft_buffers)
+        return self.spec.device_drafters.draft(
+            self._draft_backend(with_probs=with_probs),
+            self.shape.num_drafts,
+            self.draft_buffers,
+            has_request_drafts=self.shape.has_request_drafts,
+        )
 
     def _forward_and_verify(self, drafts: Drafts) -> StepState:
         """Run the target on the drafts, accept those that pass, and append the new tokens."""
@@ -109,10 +116,25 @@ class DeviceStep:
             logits = self.model.logits(self._rows_to_sample(model_output.hidden))
         with self._timing("verify"):
             outputs = self._verify_and_commit(logits, candidates, drafts.probs)
-        if not self.spec.device_drafters.with_update:
-            return StepState(outputs=outputs)
-        outcome = self._outcome(tokens, rows, model_output, logits, outputs)
-        return StepState(outcome=outcome, outputs=outputs)
+        outcome = None
+        if self.spec.device_drafters.with_update:
+            outcome = self._outcome(tokens, rows, model_output, logits, outputs)
+        scored_chunks = self._score_prompts(model_output.hidden)
+        return StepState(outcome=outcome, outputs=outputs, scored_chunks=scored_chunks)
+
+    def _score_prompts(self, hidden: torch.Tensor) -> tuple[ScoredChunk, ...]:
+        if self.prefill is None:
+            return ()
+        return tuple(
+            score_chunk(
+                chunk,
+                hidden[first_row:],
+                model=self.model,
+                token_table=self.batch.token_table.tokens,
+                vocab_size=self.batch.vocab_size,
+            )
+            for first_row, chunk in self.prefill.scored_chunks.items()
+        )
 
     def _draft_backend(self, *, with_probs: bool) -> EngineDraftBackend:
         # A grammar's masks depend on the drafts, so they cannot shape them.

@@ -9,6 +9,7 @@ from specframe.config.speculative import MAX_DRAFTS
 from specframe.contract.context import Target
 from specframe.core.math_utils import cdiv
 from specframe.scheduler.output import AdmittedRequest, NewPage
+from specframe.spec_decode.request_drafts import MAX_REQUEST_DRAFT_ROWS
 from specframe_kernels import Features, SamplingPools, SamplingRequest
 from specframe_kernels.decoder.indexing import take_elements
 from specframe_kernels.decoder.paged_rows import MAX_TREE_ROWS, PagedRows, RowGroup, TreeRows
@@ -33,6 +34,7 @@ class InputBatch:
         *,
         max_drafts: int,
         max_nodes: int,
+        max_request_drafts: int,
         num_lookahead_tokens: int,
         page_size: int,
     ) -> None:
@@ -43,10 +45,18 @@ class InputBatch:
         self.vocab_size = target.checkpoint.vocab_size
         self.page_size = page_size
         self.device = target.device
-        self.sampling_pools = SamplingPools(
-            num_slots, self.vocab_size, self.device, max_rows=max(max_drafts, max_nodes) + 1
+        self.max_request_drafts = max_request_drafts  # from a prediction or a grammar
+        # The most rows that one decoding request can have in a step, whatever drafts for it.
+        self.max_query_len = 1 + max(max_drafts, max_nodes, max_request_drafts)
+        # The most rows that all decoding requests can have in a step with chains.
+        self.max_chain_rows = max(
+            self.max_num_seqs * (1 + max_drafts),
+            min(self.max_num_seqs * (1 + max_request_drafts), MAX_REQUEST_DRAFT_ROWS),
         )
-        overhang = max(MAX_TREE_ROWS if max_nodes else max_drafts, num_lookahead_tokens)
+        self.sampling_pools = SamplingPools(
+            num_slots, self.vocab_size, self.device, max_rows=self.max_query_len
+        )
+        overhang = max(MAX_TREE_ROWS if max_nodes else self.max_query_len - 1, num_lookahead_tokens)
         max_len = padded_max_len(target.max_model_len, page_size, overhang)
         self.page_table = self._zeros(num_slots, max_len // page_size)
         self.token_table = TokenTable(

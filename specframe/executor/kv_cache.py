@@ -24,14 +24,14 @@ def default_num_pages(
     page_size: int,
     max_num_seqs: int,
     token_budget: int,
-    max_drafts: int,
+    max_decode_rows: int,
     lookahead: int,
 ) -> int:
     """Enough for every slot at full length, or as many as fit beside one step's activations."""
     if target.device.type == "cuda":
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(target.device)
-        activations = _activation_bytes(target, token_budget, max_drafts)
+        activations = _activation_bytes(target, token_budget, max_decode_rows)
         # A small card gets a pool all the same: with few pages, few requests run at once.
         available = max(free * _GPU_MEMORY_SHARE - activations, free * _MIN_GPU_MEMORY_SHARE)
     else:
@@ -67,10 +67,10 @@ def allocate_kv_cache(
     return layers
 
 
-def _activation_bytes(target: Target, num_rows: int, max_drafts: int) -> int:
+def _activation_bytes(target: Target, num_rows: int, max_decode_rows: int) -> int:
     """A generous bound on the largest step's activations, logits and sampler temporaries."""
     config = target.checkpoint.config
     mlp_size = mlp_size_of(config) or 4 * config.hidden_size
     activations = num_rows * (4 * mlp_size + 16 * config.hidden_size)
-    sampled_rows = min(target.num_slots * (max_drafts + 1), num_rows)
+    sampled_rows = min(max_decode_rows, num_rows)
     return activations * target.dtype.itemsize + sampled_rows * config.vocab_size * 24

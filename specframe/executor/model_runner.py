@@ -1,37 +1,34 @@
 """The model runner: it turns a `SchedulerOutput` into padded device inputs, and launches them."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import triton
 from numpy.typing import NDArray
 
 from specframe.contract.drafter import DraftTree
-from specframe.executor.async_output import AsyncOutput
-from specframe.executor.cuda_graphs import CaptureSizes, GraphCache
+from specframe.contract.step_data import Drafts
+from specframe.executor.async_output import AsyncOutput, scores_to_cpu
+from specframe.executor.cuda_graphs import GraphCache
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.device_step import DeviceStep, StepShape
 from specframe.executor.input_batch import InputBatch, SlotBuffer
 from specframe.executor.prefill_inputs import PrefillPacker
 from specframe.executor.step_launcher import StepLauncher
+from specframe.executor.step_shapes import StepShapes
 from specframe.executor.timing import Clock, DeviceEvent, PhaseTimer
 from specframe.executor.tree_step import TreeResources, TreeStep
 from specframe.models.base import CausalModel
 from specframe.scheduler.output import AdmittedRequest, SchedulerOutput
 from specframe.spec_decode.cascade import SpecComponents
-from specframe.spec_decode.cpu_drafters import CpuDraft
+from specframe.spec_decode.cpu_drafters import CpuDrafts
 from specframe.spec_decode.draft_buffers import DraftBuffers
-from specframe.spec_decode.draft_length import graph_lengths
 from specframe.spec_decode.tree_buffers import TreeBuffers
-from specframe.spec_decode.trees import DraftSize, tree_sizes
+from specframe.spec_decode.trees import DraftSize, PrunedTree
 from specframe_kernels import Features, SamplingRequest
 from specframe_kernels.decoder.kv_commit import KVLayers
-
-CpuDrafts = Sequence[Sequence[CpuDraft]]  # for each decoding request, or empty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +45,12 @@ class PreparedStep:
     @property
     def needs_grammar_masks(self) -> bool:
         return Features.CONSTRAINED in self.launcher.shape.features
+
+    @property
+    def can_prune(self) -> bool:
+        """Not if the drafts were sampled for the rejection rule: dropping one would bias it."""
+        drafts = self.launcher.state.drafts
+        return drafts is not None and drafts.probs is None
 
 
 class ModelRunner:
@@ -72,21 +75,24 @@ class ModelRunner:
         self._spec = spec
         self._deferred_update = deferred_update
         self._clock = clock
-        self._graph_lengths = graph_lengths(spec.max_drafts)
-        self._tree_sizes = tree_sizes(spec.largest_tree)
-        self._batch_sizes = CaptureSizes(batch.max_num_seqs)
         self._prefill_packer = PrefillPacker(batch, max_prefill_graph_rows if graphs else 0)
+        self._shapes = StepShapes(
+            spec=spec,
+            batch=batch,
+            prefill_packer=self._prefill_packer,
+            uses_graphs=graphs is not None,
+        )
         self._decode_slots = SlotBuffer(batch)
         self._drafter_slots = SlotBuffer(batch)
         self._draft_buffers = DraftBuffers(
             max_num_seqs=batch.max_num_seqs,
-            max_drafts=spec.max_drafts,
+            max_chain_rows=batch.max_chain_rows,
             max_nodes=spec.largest_tree.num_nodes,
             vocab_size=batch.vocab_size,
             device=batch.device,
         )
         self._tree_resources = None
-        if self._tree_sizes:
+        if spec.largest_tree.num_nodes:
             buffers = TreeBuffers(
                 max_num_seqs=batch.max_num_seqs,
                 max_nodes=spec.largest_tree.num_nodes,
@@ -108,32 +114,15 @@ class ModelRunner:
         """Capture greedy steps of every size, on padding alone. Others are captured when used."""
         if self.graphs is None:
             return
-        shapes = [
-            StepShape(batch_size=0, num_drafts=0, prefill_size=size)
-            for size in self._prefill_packer.sizes_for_one_chunk
-        ]
-        for batch_size in self._batch_sizes.sizes:
-            sizes = sizes_at(batch_size)
-            if self._spec.cpu_drafters:  # their drafts can be smaller than was asked for
-                smaller = [*map(DraftSize.chain, self._graph_lengths), *self._tree_sizes]
-                sizes = [size for size in smaller if size <= max(sizes)]
-            shapes += [
-                StepShape(
-                    batch_size=batch_size,
-                    num_drafts=size.depth,
-                    num_nodes=size.num_nodes,
-                    drafts_on_device=bool(size.depth and self._spec.device_drafters.entries),
-                    defers_update=not size.depth and self._deferred_update is not None,
-                )
-                for size in sizes
-            ]
+        can_defer_update = self._deferred_update is not None
+        shapes = self._shapes.at_start_up(sizes_at, can_defer_update=can_defer_update)
         shapes = [shape for shape in shapes if shape.batch_size * shape.query_len <= token_budget]
         shapes.sort(key=lambda shape: shape.batch_size * shape.query_len)
         # Largest first, so that the smaller graphs fit in the memory that it leaves.
         for shape in reversed(shapes):
             padding = SchedulerOutput(num_drafts=shape.num_drafts, num_nodes=shape.num_nodes)
             for _ in ("compile", "capture"):
-                self._spec.worker.execute(self._upload_inputs(shape, padding, []))
+                self._spec.worker.execute(self._launcher(shape, padding, []))
         if self._deferred_update is not None:
             self._deferred_update.capture_graphs(self.graphs, token_budget)
 
@@ -153,14 +142,19 @@ class ModelRunner:
             return [scheduled]
         return [replace(scheduled, prefills=[]), replace(scheduled, decode_ids=[], decode_slots=[])]
 
-    def prepare(self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts) -> PreparedStep:
+    def prepare(
+        self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts, *, runs_cascade: bool
+    ) -> PreparedStep:
+        """Without `runs_cascade`, the scheduled rows are for the requests' own drafts alone."""
         num_warm_ups = self.graphs.num_warm_ups if self.graphs else 0
         defers_update = bool(self._deferred_update and self._deferred_update.before_step(scheduled))
         start = DeviceEvent(self.batch.device, self._clock)
-        shape = self._choose_shape(scheduled, cpu_drafts, defers_update=defers_update)
+        shape = self._shapes.choose(scheduled, cpu_drafts, runs_cascade=runs_cascade)._replace(
+            defers_update=defers_update, timer=None if scheduled.prefills else self.timer
+        )
         return PreparedStep(
             scheduled=scheduled,
-            launcher=self._upload_inputs(shape, scheduled, cpu_drafts),
+            launcher=self._launcher(shape, scheduled, cpu_drafts),
             start=start,
             num_warm_ups=num_warm_ups,
         )
@@ -169,12 +163,38 @@ class ModelRunner:
         """Run the drafters now and wait for their tokens, on which grammar masks depend."""
         step.launcher.launch("draft")
         drafts = step.launcher.state.drafts
+        num_decodes = len(step.scheduled.decode_ids)
         if drafts is None:
-            return []
-        rows = drafts.tokens.tolist()
-        if drafts.parents is None:
-            return [DraftTree(tokens, range(-1, len(tokens) - 1)) for tokens in rows]
-        return list(map(DraftTree, rows, drafts.parents.tolist()))
+            return [DraftTree([], [])] * num_decodes
+        chain = range(-1, drafts.tokens.shape[1] - 1)
+        all_parents = [chain] * num_decodes if drafts.parents is None else drafts.parents.tolist()
+        trees = []
+        for tokens, parents in zip(drafts.tokens[:num_decodes].tolist(), all_parents, strict=False):
+            num_drafts = len(tokens) - tokens.count(-1)  # the padding comes last
+            trees.append(DraftTree(tokens[:num_drafts], parents[:num_drafts]))
+        return trees
+
+    def prune(self, step: PreparedStep, trees: Sequence[PrunedTree]) -> PreparedStep:
+        """After `read_drafts`: the same step with only these drafts, in as few rows as fit them."""
+        shape = step.launcher.shape
+        needed = DraftSize(
+            num_nodes=max(len(tree.nodes) for tree in trees) if shape.num_nodes else 0,
+            depth=max(tree.depth for tree in trees),
+        )
+        size = self._shapes.fit(needed, step.scheduled)
+        drafts = None
+        if self._tree_resources is not None and size.num_nodes:
+            self._tree_resources.buffers.prune(
+                trees,
+                batch_size=shape.batch_size,
+                old_nodes=shape.num_nodes,
+                new_nodes=size.num_nodes,
+            )
+        elif size.depth:
+            drafts = self._draft_buffers.prune(trees, shape.batch_size, size.depth)
+        shape = shape._replace(num_drafts=size.depth, num_nodes=size.num_nodes)
+        launcher = step.launcher.after_drafting(self._device_step(shape, step.scheduled), drafts)
+        return replace(step, launcher=launcher)
 
     def set_grammar_masks(self, slots: list[int], masks: NDArray[np.int32]) -> None:
         """`masks` is [requests, rows, ceil(vocab / 32)]."""
@@ -191,86 +211,35 @@ class ModelRunner:
         return AsyncOutput(
             groups=[output.to_cpu() for output in step.launcher.outputs()[: len(slot_groups)]],
             num_logprobs=[[self.batch.num_logprobs[x] for x in slots] for slots in slot_groups],
+            scored_chunks=list(map(scores_to_cpu, step.launcher.state.scored_chunks)),
             size=DraftSize(num_nodes=shape.num_nodes, depth=shape.num_drafts),
             has_valid_timing=is_replay and not scheduled.prefills,
             start=step.start,
             end=DeviceEvent(self.batch.device, self._clock),
         )
 
-    def _choose_shape(
-        self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts, *, defers_update: bool
-    ) -> StepShape:
-        batch_size = len(scheduled.decode_slots)
-        drafts_on_device = self._needs_device_drafts(scheduled, cpu_drafts)
-        size = self._choose_size(scheduled, cpu_drafts, drafts_on_device=drafts_on_device)
-        if self.graphs is not None and not scheduled.prefills:
-            batch_size = self._batch_sizes.round_up(batch_size)
-
-        slots = scheduled.sampled_slots
-        features = {self.batch.features[slot] for slot in slots}
-        logprob_counts = {self.batch.num_logprobs[slot] for slot in slots}
-        num_logprobs = max((count for count in logprob_counts if count is not None), default=None)
-        if num_logprobs:  # rounded up, so that there are few graphs
-            num_logprobs = min(triton.next_power_of_2(num_logprobs), self.batch.vocab_size)
-        return StepShape(
-            batch_size=batch_size,
-            num_drafts=size.depth,
-            num_nodes=size.num_nodes,
-            features=functools.reduce(operator.or_, features, Features.GREEDY),
-            num_logprobs=num_logprobs,
-            drafts_on_device=drafts_on_device,
-            defers_update=defers_update,
-            prefill_size=self._prefill_packer.graph_size(scheduled.prefills),
-            timer=None if scheduled.prefills else self.timer,
-        )
-
-    def _choose_size(
-        self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts, *, drafts_on_device: bool
-    ) -> DraftSize:
-        """The scheduled size, or a smaller one if the drafts cannot fill that."""
-        depth = max((draft.depth for drafts in cpu_drafts for draft in drafts), default=0)
-        num_nodes = 0
-        if drafts_on_device:
-            depth = max(depth, self._spec.device_drafters.max_drafts)
-            num_nodes = scheduled.num_nodes
-        elif depth and scheduled.num_nodes:
-            num_nodes = max(sum(len(draft.token_ids) for draft in each) for each in cpu_drafts)
-        if self.graphs is not None and not scheduled.prefills:
-            if num_nodes:
-                fitting = (
-                    x for x in self._tree_sizes if x.num_nodes >= num_nodes and x.depth >= depth
-                )
-                num_nodes, depth = next(fitting, self._tree_sizes[-1])
-            else:
-                depth = next(length for length in self._graph_lengths if length >= depth)
-        return DraftSize(
-            num_nodes=min(num_nodes, scheduled.num_nodes), depth=min(depth, scheduled.num_drafts)
-        )
-
-    def _needs_device_drafts(self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts) -> bool:
-        """Not if every request has a chain from a CPU drafter that is earlier in the cascade."""
-        entries = self._spec.device_drafters.entries
-        if not (scheduled.num_drafts and scheduled.decode_ids and entries):
-            return False
-        if scheduled.num_nodes or not cpu_drafts:
-            return True
-        return any(
-            not drafts or drafts[0].drafter_index > entries[0].index for drafts in cpu_drafts
-        )
-
-    def _upload_inputs(
+    def _launcher(
         self, shape: StepShape, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts
     ) -> StepLauncher:
-        drafts = None
+        drafts = self._upload_drafts(shape, cpu_drafts)
+        return StepLauncher(self._device_step(shape, scheduled), self.graphs, drafts)
+
+    def _upload_drafts(self, shape: StepShape, cpu_drafts: CpuDrafts) -> Drafts | None:
+        """Returns the chains. Trees are still to be merged on the device."""
+        if not (shape.num_drafts and (self._spec.cpu_drafters or shape.has_request_drafts)):
+            return None
+        if self._tree_resources is None or not shape.num_nodes:
+            return self._draft_buffers.upload(cpu_drafts, shape.batch_size, shape.num_drafts)
+        self._tree_resources.buffers.upload(
+            cpu_drafts, batch_size=shape.batch_size, num_nodes=shape.num_nodes
+        )
+        return None
+
+    def _device_step(self, shape: StepShape, scheduled: SchedulerOutput) -> DeviceStep:
+        """Uploads the slots and the prefill chunks."""
         make_step: Callable[..., DeviceStep] = DeviceStep
         if self._tree_resources is not None and shape.num_nodes:
             make_step = functools.partial(TreeStep, resources=self._tree_resources)
-            if self._spec.cpu_drafters:
-                self._tree_resources.buffers.upload(
-                    cpu_drafts, batch_size=shape.batch_size, num_nodes=shape.num_nodes
-                )
-        elif self._spec.cpu_drafters and shape.num_drafts:
-            drafts = self._draft_buffers.upload(cpu_drafts, shape.batch_size, shape.num_drafts)
         prefill = None
         if scheduled.prefills or shape.prefill_size:
             prefill = self._prefill_packer.pack(
@@ -282,7 +251,7 @@ class ModelRunner:
         drafter_slots = decode_slots
         if self._spec.device_drafters.entries:
             drafter_slots = self._drafter_slots.fill(scheduled.decode_slots, shape.batch_size)
-        step = make_step(
+        return make_step(
             model=self.model,
             kv_layers=self.kv_layers,
             spec=self._spec,
@@ -295,4 +264,3 @@ class ModelRunner:
             prefill=prefill,
             uses_graphs=self.graphs is not None and (prefill is None or bool(shape.prefill_size)),
         )
-        return StepLauncher(step, self.graphs, drafts)

@@ -33,6 +33,7 @@ class PrefillInputs:
     group: RowGroup
     sampled_slots: torch.Tensor  # of the leading chunks, which end their prompts
     opening_rows: PagedRows | None  # for `StepOutcome.opening_rows`
+    scored_chunks: dict[int, PrefillChunk]  # those with prompt logprobs, by their first row
 
 
 class PrefillPacker:
@@ -53,6 +54,8 @@ class PrefillPacker:
 
     def graph_size(self, chunks: Sequence[PrefillChunk]) -> PrefillSize | None:
         """The smallest captured size that holds `chunks`, if there is one."""
+        if any(chunk.scored for chunk in chunks):  # their logits have no fixed shape
+            return None
         # The padding needs a chunk of its own, and every chunk needs a row.
         num_chunks = next((n for n in self._chunk_counts if n > len(chunks)), None)
         if num_chunks is None or not chunks:
@@ -77,13 +80,14 @@ class PrefillPacker:
             opening += [self._padding(1)] * (size.num_chunks - len(opening))
         lengths = [len(chunk.token_ids) for chunk in chunks]
         slots = [chunk.slot for chunk in chunks]
+        starts = list(itertools.accumulate(lengths, initial=first_row))
         positions = [chunk.start + np.arange(len(chunk.token_ids)) for chunk in chunks]
         arrays = {
             "tokens": np.concatenate([chunk.token_ids for chunk in chunks]),
             "positions": np.concatenate(positions),
             "row_slots": np.repeat(slots, lengths),
             "slots": np.array(slots),
-            "starts": np.array(list(itertools.accumulate(lengths, initial=first_row))),
+            "starts": np.array(starts),
             "sampled_slots": np.array([chunk.slot for chunk in sampled], dtype=int),
             "opening_slots": np.array([chunk.slot for chunk in opening], dtype=int),
             "opening_positions": np.array([chunk.start for chunk in opening], dtype=int),
@@ -113,6 +117,7 @@ class PrefillPacker:
             ),
             sampled_slots=tensors["sampled_slots"],
             opening_rows=opening_rows,
+            scored_chunks={row: x for row, x in zip(starts, chunks, strict=False) if x.scored},
         )
 
     def _padding(self, num_rows: int) -> PrefillChunk:

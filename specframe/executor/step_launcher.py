@@ -27,6 +27,13 @@ class StepLauncher:
         self._graphs = graphs if step.uses_graphs else None
         self._pending = list(self.phases)
 
+    def after_drafting(self, step: DeviceStep, drafts: Drafts | None) -> "StepLauncher":
+        """A launcher for the phases that are left, with `step` in place of this one's."""
+        launcher = StepLauncher(step, self._graphs, drafts)
+        launcher.phases = self.phases
+        launcher._pending = self._pending
+        return launcher
+
     def launch(self, *phases: Phase) -> None:
         if unknown := [phase for phase in phases if phase not in _ALL_PHASES]:
             raise SpecframeError(

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from llguidance import LLMatcher
 
-from specframe.sampling.grammar_compiler import CompiledGrammar, find_error
-from specframe.sampling.token_filter import Bitmask, clear_bits
+from specframe.sampling.grammar_compiler import MAX_FORCED_BYTES, CompiledGrammar, find_error
+from specframe.sampling.token_filter import Bitmask, allows, clear_bits
 
 
 class Grammar:
@@ -37,18 +37,35 @@ class Grammar:
         self._token_ids.append(token)
         self._matcher.consume_token(token)
 
-    def masks(self, drafts: Sequence[int], parents: Sequence[int], num_rows: int) -> Bitmask:
-        """[num_rows, words]: row 0 has the ids allowed next, and row 1 + i those after draft i.
+    def forced_tokens(self, max_tokens: int) -> tuple[list[int], list[int]]:
+        """The tokens that must come next, and then a spelling of the rest of the forced text.
+
+        That rest, such as a string's opening quote, could also start a longer token.
+        """
+        num_bytes = len(self._matcher.compute_ff_bytes())
+        if not num_bytes:
+            return [], []
+        # Each draft's mask costs time for all the forced bytes, and the whole batch waits for it.
+        max_tokens = min(max_tokens, MAX_FORCED_BYTES // num_bytes)
+        matcher = self._matcher.deep_copy()
+        certain = matcher.compute_ff_tokens()[:max_tokens]
+        if len(certain) == max_tokens or not matcher.consume_tokens(certain):
+            return certain, []
+        likely = self._compiled.tokenizer.tokenize_bytes(matcher.compute_ff_bytes())
+        return certain, likely[: max_tokens - len(certain)]
+
+    def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> Bitmask:
+        """[1 + drafts, words]: row 0 has the ids allowed next, and row 1 + i those after draft i.
 
         The rows of an illegal draft and of its descendants allow all: it is rejected, so they never
         count.
         """
-        masks = np.full((num_rows, self._compiled.num_words), -1, dtype=np.int32)
+        masks = np.full((1 + len(drafts), self._compiled.num_words), -1, dtype=np.int32)
         self._matcher, masks[0] = self._next_tokens(self._matcher, [])
         last_children = {parent: node for node, parent in enumerate(parents)}
         reached: dict[int, tuple[LLMatcher, list[int]]] = {-1: (self._matcher, [])}
         for node, (draft, parent) in enumerate(zip(drafts, parents, strict=True)):
-            is_legal = parent in reached and _allows(masks[1 + parent], draft)
+            is_legal = parent in reached and allows(masks[1 + parent], draft)
             if not is_legal or draft in self._compiled.eos_ids:
                 continue
             matcher, path = reached[parent]
@@ -79,8 +96,3 @@ class Grammar:
             without_stops = mask & self._not_stop
             mask = without_stops if without_stops.any() else mask  # a complete grammar must end
         return matcher, mask
-
-
-def _allows(mask: Bitmask, token: int) -> bool:
-    word, bit = divmod(token, 32)
-    return 0 <= word < len(mask) and bool((mask[word] >> bit) & 1)

@@ -15,6 +15,11 @@ def clear_bits(mask: Bitmask, token_ids: Iterable[int]) -> None:
         mask.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
 
 
+def allows(mask: Bitmask, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return 0 <= word < len(mask) and bool((mask[word] >> bit) & 1)
+
+
 class TokenFilter:
     """It has no state, so a request's choices share one."""
 
@@ -37,14 +42,14 @@ class TokenFilter:
         self.lookback = max(self._start_lengths, default=0)
 
     def masks(
-        self, recent: Sequence[int], drafts: Sequence[int], parents: Sequence[int], num_rows: int
+        self, recent: Sequence[int], drafts: Sequence[int], parents: Sequence[int]
     ) -> Bitmask:
-        """[num_rows, words], as `Grammar.masks`. `recent` is the output's last `lookback` ids."""
-        masks = np.tile(self._allowed, (num_rows, 1))
+        """As `Grammar.masks`. `recent` is the output's last `lookback` ids."""
+        masks = np.tile(self._allowed, (1 + len(drafts), 1))
         paths = [tuple(recent)]
         for draft, parent in zip(drafts, parents, strict=True):
             paths.append((*paths[1 + parent], draft))
-        for mask, path in zip(masks, paths, strict=False):
+        for mask, path in zip(masks, paths, strict=True):
             for length in self._start_lengths:
                 clear_bits(mask, self._banned_after.get(path[-length:], ()))
         return masks

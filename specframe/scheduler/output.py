@@ -24,6 +24,8 @@ class PrefillChunk:
     token_ids: list[int]
     is_first: bool
     is_last: bool  # so a token is sampled from its last row
+    scored: range = range(0)  # those of its positions that need logits for prompt logprobs
+    num_top_logprobs: int = 0
 
 
 class PreemptedRequest(NamedTuple):

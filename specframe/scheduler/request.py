@@ -11,6 +11,9 @@ class Request:
     max_len: int  # the length at which it must end
     page_hashes: list[bytes] = field(default_factory=list)  # its keys in the prefix cache
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
+    # For prompt logprobs: the positions whose logits have not yet been read, and the top n of each.
+    unscored: range = range(0)
+    num_prompt_logprobs: int = 0
 
     @property
     def num_output_tokens(self) -> int:

@@ -149,6 +149,8 @@ class Scheduler:
         if self.pages.caches_prefixes:
             extend_page_hashes(request.page_hashes, request.token_ids, self.pages.page_size)
         cached_pages = prefix_cache.match(request.page_hashes)
+        if request.unscored:  # a cached position has no logits
+            del cached_pages[request.unscored.start // self.pages.page_size :]
         num_new = self.pages.pages_for(len(request.token_ids) + 1) - len(cached_pages)
         num_evictable = sum(page in prefix_cache.evictable for page in cached_pages)
         # Leave each running request a page to grow into, or the newcomer is soon preempted.
@@ -184,16 +186,19 @@ class Scheduler:
     @staticmethod
     def _add_chunk(allocation: Allocation, budget: int, output: SchedulerOutput) -> int:
         """Schedule up to `budget` more tokens of a request's prefill, and return how many."""
+        request = allocation.request
         start = allocation.num_prefilled
         end = min(allocation.prefill_len, start + budget)
         if end > start:
             chunk = PrefillChunk(
-                request_id=allocation.request.id,
+                request_id=request.id,
                 slot=allocation.slot,
                 start=start,
-                token_ids=allocation.request.token_ids[start:end],
+                token_ids=request.token_ids[start:end],
                 is_first=start == allocation.num_cached,
                 is_last=end == allocation.prefill_len,
+                scored=range(max(start, request.unscored.start), min(end, request.unscored.stop)),
+                num_top_logprobs=request.num_prompt_logprobs,
             )
             output.prefills.append(chunk)
             allocation.num_prefilled = end

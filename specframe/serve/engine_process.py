@@ -25,6 +25,7 @@ from specframe.engine.request import EngineRequest
 from specframe.errors import SpecframeError, first_line
 from specframe.logs import log, log_to_stderr
 from specframe.serve import tokenizer_service
+from specframe.serve.choice import Choice
 from specframe.serve.errors import bad_request
 from specframe.serve.logprobs import LogprobsDecoder
 from specframe.serve.messages import (
@@ -35,11 +36,11 @@ from specframe.serve.messages import (
     EngineDied,
     EngineReady,
     EngineUpdate,
-    FinishInfo,
     StatsSnapshot,
     TokenizerReply,
     TokenizerRequest,
 )
+from specframe.serve.options import MAX_PROMPT_LOGPROB_VALUES
 from specframe.spec_decode.resolve import resolve_cascade
 
 # A chunk costs both processes some 50 microseconds, so under load it carries several steps.
@@ -50,19 +51,7 @@ _SECONDS_BETWEEN_STATS = 0.1
 @dataclass(frozen=True, kw_only=True)
 class _PreparedRequest:
     admission: Admission
-    choices: list[EngineRequest]
-    stream: bool
-    skips_special_tokens: bool
-
-
-@dataclass(kw_only=True)
-class _Choice:
-    request_id: str
-    index: int
-    stream: bool
-    skips_special_tokens: bool
-    has_sent_tokens: bool = False
-    num_counted_tokens: int = 0
+    choices: list[Choice]
 
 
 _Received = AddRequest | AbortRequest | TokenizerRequest
@@ -77,7 +66,7 @@ class _EngineServer:
         self._connection = connection
         self._inbox = inbox
         self._logprobs = LogprobsDecoder(engine.input_processor.checkpoint)
-        self._choices: dict[EngineRequest, _Choice] = {}  # all that are unfinished
+        self._choices: dict[EngineRequest, Choice] = {}  # all that are unfinished
         self._choices_by_request: dict[str, set[EngineRequest]] = {}
         self._buffered: set[EngineRequest] = set()  # streams with tokens that are not yet sent
         self._num_generated_tokens = 0
@@ -106,31 +95,43 @@ class _EngineServer:
                 while not self._inbox.empty():
                     self._handle(self._inbox.get())
 
-    def _prepare(self, request: AddRequest) -> _PreparedRequest:
+    def _prepare(self, message: AddRequest) -> _PreparedRequest:
         try:
-            choices = list(self._build_choices(request))
-            if request.sampling_options.get("logprobs") is not None:
-                self._logprobs.to_bytes([0])  # its table takes a second to build
+            requests = self._build_requests(message)
         except Exception as error:
-            choices = []
-            refusal = bad_request(error, request.field_names)
-            admission = Admission(request_id=request.request_id, refusal=refusal)
-        else:
-            admission = Admission(
-                request_id=request.request_id,
-                num_prompt_tokens=sum(choice.prompt_len for choice in choices[:: request.n]),
-            )
-        return _PreparedRequest(
-            admission=admission,
-            choices=choices,
-            stream=request.stream,
-            skips_special_tokens=request.sampling_options.get("skip_special_tokens", True),
+            refusal = bad_request(error, message.field_names)
+            admission = Admission(request_id=message.request_id, refusal=refusal)
+            return _PreparedRequest(admission=admission, choices=[])
+        admission = Admission(
+            request_id=message.request_id,
+            num_prompt_tokens=sum(request.prompt_len for request in requests[:: message.n]),
         )
+        choices = [
+            Choice(
+                source=message,
+                index=index,
+                request=request,
+                processor=self._engine.input_processor,
+                decoder=self._logprobs,
+            )
+            for index, request in enumerate(requests)
+        ]
+        return _PreparedRequest(admission=admission, choices=choices)
 
-    def _build_choices(self, request: AddRequest) -> Iterator[EngineRequest]:
-        params = SamplingParams(**request.sampling_options)
-        for prompt in request.prompts:
-            yield from self._engine.input_processor.process_choices(prompt, params, request.chat)
+    def _build_requests(self, message: AddRequest) -> list[EngineRequest]:
+        params = SamplingParams(**message.sampling_options)
+        requests = []
+        for prompt in message.prompts:
+            requests += self._engine.input_processor.process_choices(prompt, params, message.chat)
+        num_values = sum(len(x.unscored) * (1 + x.num_prompt_logprobs) for x in requests)
+        if num_values > MAX_PROMPT_LOGPROB_VALUES:
+            raise SpecframeError(
+                f"the prompts have {num_values} logprobs; the most is {MAX_PROMPT_LOGPROB_VALUES}",
+                param="prompt_logprobs",
+            )
+        if params.logprobs is not None or params.prompt_logprobs is not None:
+            self._logprobs.to_bytes([0])  # its table takes a second to build
+        return requests
 
     def _handle(self, message: _Ready) -> None:
         if isinstance(message, TokenizerReply):  # only this thread writes to the connection
@@ -144,16 +145,10 @@ class _EngineServer:
             self._send(deltas)
             return
         request_id = message.admission.request_id
-        for index, request in enumerate(message.choices):
-            choice = _Choice(
-                request_id=request_id,
-                index=index,
-                stream=message.stream,
-                skips_special_tokens=message.skips_special_tokens,
-            )
-            self._choices[request] = choice
-            self._choices_by_request.setdefault(request_id, set()).add(request)
-            self._loop.add(request)
+        for choice in message.choices:
+            self._choices[choice.request] = choice
+            self._choices_by_request.setdefault(request_id, set()).add(choice.request)
+            self._loop.add(choice.request)
         self._send([message.admission])
 
     def _count_tokens(self, updated: list[EngineRequest]) -> None:
@@ -169,7 +164,7 @@ class _EngineServer:
             choice = self._choices[request]
             if request.is_finished or not choice.has_sent_tokens:
                 yield from self._take_delta(request)
-            elif choice.stream:
+            elif choice.source.stream:
                 self._buffered.add(request)
         now = time.monotonic()
         if now - self._last_flush_time >= _SECONDS_BETWEEN_CHUNKS_PER_REQUEST * len(updated):
@@ -179,37 +174,13 @@ class _EngineServer:
 
     def _take_delta(self, request: EngineRequest) -> Iterator[ChoiceDelta]:
         """Yields nothing if the request has no new output."""
-        if (piece := request.output.take_piece()) is None:
-            return
-        choice = self._choices[request]
-        choice.has_sent_tokens = True
-        finish = None
-        if (output := piece.output) is not None:
-            self._forget(request)
-            finish = FinishInfo(
-                reason=output.finish_reason,
-                error=output.error,
-                num_output_tokens=len(output.token_ids),
-                num_cached_tokens=request.num_cached_tokens,
-                num_draft_tokens=output.stats.drafted,
-                num_accepted_tokens=output.stats.accepted,
-                has_tool_calls=bool(output.tool_calls),
-            )
-        yield ChoiceDelta(
-            request_id=choice.request_id,
-            index=choice.index,
-            text=piece.text,
-            reasoning=piece.reasoning,
-            tool_calls=piece.tool_calls,
-            num_tokens=len(piece.token_ids),
-            logprobs=self._logprobs.decode(
-                piece, request.num_logprobs or 0, skips_special_tokens=choice.skips_special_tokens
-            ),
-            finish=finish,
-        )
+        if (delta := self._choices[request].take_delta()) is not None:
+            if delta.finish is not None:
+                self._forget(request)
+            yield delta
 
     def _forget(self, request: EngineRequest) -> None:
-        request_id = self._choices.pop(request).request_id
+        request_id = self._choices.pop(request).source.request_id
         self._buffered.discard(request)
         self._choices_by_request[request_id].remove(request)
         if not self._choices_by_request[request_id]:

@@ -24,6 +24,9 @@ class AddRequest:
     field_names: dict[str, str]  # the body's name for "prompt" or an option, where it differs
     n: int
     stream: bool
+    echo: bool = False  # each choice starts with its prompt
+    is_echo_only: bool = False  # and has nothing else
+    num_prompt_logprobs: int | None = None  # the top n for vLLM's `prompt_logprobs` field
     request_id: str = field(default_factory=_new_id)
 
     @property
@@ -84,9 +87,13 @@ class Admission:
 @dataclass(frozen=True, kw_only=True)
 class TokenLogprob:
     token: bytes
-    logprob: float
+    logprob: float | None  # a prompt's first token has none
     top: list[tuple[bytes, float]]  # the likeliest first
     is_text: bool  # a special token is left out of the text
+
+
+# At one position of a prompt, each id's bytes, logprob and rank. The first position has None.
+PromptLogprob = dict[int, tuple[bytes, float, int | None]] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +117,7 @@ class ChoiceDelta:
     num_tokens: int
     logprobs: list[TokenLogprob] | None
     finish: FinishInfo | None
+    prompt_logprobs: list[PromptLogprob] | None = None  # in a choice's first delta
 
 
 @dataclass(frozen=True, kw_only=True)

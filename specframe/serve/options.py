@@ -18,10 +18,13 @@ MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256  # also of a bad word
 MAX_LIST_ITEMS = 1024  # of a sampling option, such as logit_bias or stop_token_ids
 MAX_TOP_LOGPROBS = 20
+MAX_PROMPT_LOGPROB_VALUES = 2**20  # of a request: its choices' prompt tokens times (1 + top n)
 MAX_SCHEMA_CHARACTERS = 2**16  # also of a regex or a grammar
 MAX_SCHEMA_DEPTH = 32  # also of tools, a call's arguments and chat_template_kwargs
 MAX_TOOLS = 128  # also the calls in one message
 MAX_TOOLS_CHARACTERS = 2**18  # of all tools together, as JSON
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
 class ServeOptions(BaseModel):
@@ -48,9 +51,7 @@ class ServeOptions(BaseModel):
     @classmethod
     def _check_origins(cls, origins: list[str]) -> list[str]:
         for origin in origins:
-            if not re.fullmatch(
-                r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin
-            ):  # or it would never match
+            if not _ORIGIN.fullmatch(origin):  # or it would never match a request's
                 raise ValueError("an origin is * or scheme://host[:port], with no path")
         return origins
 

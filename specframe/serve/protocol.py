@@ -2,7 +2,8 @@
 
 import typing
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt, create_model
 
@@ -35,6 +36,21 @@ class StreamOptions(StrictModel):
     continuous_usage_stats: bool = False
 
 
+class _TextPart(StrictModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Prediction(StrictModel):
+    type: Literal["content"]
+    content: str | Annotated[list[_TextPart], Field(max_length=limits.MAX_PARTS)]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 # Every option of `SamplingParams`, unset by default. The engine process checks their values.
 _FIELDS: dict[str, Any] = {name: (kind | None, None) for name, kind in _SAMPLING_OPTIONS.items()}
 _SamplingFields: Any = create_model("_SamplingFields", __base__=Body, **_FIELDS)
@@ -59,12 +75,18 @@ class RequestBody(_SamplingFields):  # type: ignore[misc]
     json_schema: dict[str, Any] | None = None
     regex: Pattern | None = None
     grammar: Pattern | None = None
+    prompt_logprobs: _TopCount | None = None
+    prediction: _Prediction | None = None
 
     @classmethod
     def _prepare(cls, values: dict[str, Any]) -> None:
         super()._prepare(values)
         if isinstance(values.get("stop"), str):
             values["stop"] = [values["stop"]]
+        if isinstance(prediction := values.get("prediction"), str):  # as in `SamplingParams`
+            values["prediction"] = {"type": "content", "content": prediction}
+        elif isinstance(prediction, dict):
+            check_count("content", prediction.get("content"), limits.MAX_PARTS, "prediction")
         for name in _SAMPLING_OPTIONS:
             if name != "json_schema":
                 check_count(name, values.get(name), limits.MAX_LIST_ITEMS)
@@ -77,6 +99,8 @@ class RequestBody(_SamplingFields):  # type: ignore[misc]
     def to_engine_request(self, max_model_len: int) -> AddRequest:
         if self.stream_options is not None and not self.stream:
             raise ApiError(400, "stream_options needs `stream: true`", "stream_options")
+        if self.prompt_logprobs is not None and self.stream:
+            raise ApiError(400, "prompt_logprobs needs `stream: false`", "prompt_logprobs")
         try:
             prompts = self._prompts(max_model_len)
             chat = self._chat()
@@ -91,6 +115,7 @@ class RequestBody(_SamplingFields):  # type: ignore[misc]
             field_names=self._field_names(),
             n=self.n,
             stream=self.stream,
+            num_prompt_logprobs=self.prompt_logprobs,
         )
 
     @abstractmethod
@@ -113,6 +138,8 @@ class RequestBody(_SamplingFields):  # type: ignore[misc]
     def _sampling_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in _SAMPLING_OPTIONS}
         options = {name: value for name, value in options.items() if value is not None}
+        if self.prediction is not None:
+            options["prediction"] = self.prediction.text
         taken_by = next((name for name in _CONSTRAINTS if name in options), None)
         for field, constraint in self._formats().items():
             if constraint and taken_by:
@@ -159,10 +186,31 @@ class ChatBody(RequestBody, ChatFields):
 
 
 class CompletionBody(RequestBody):
-    unsupported: ClassVar = {"echo": (False,), "suffix": ("",), "best_of": (1,)}
+    unsupported: ClassVar = {"suffix": ("",), "best_of": (1,)}
     prompt: Any
     max_tokens: int | None = 16  # OpenAI's default
     logprobs: _TopCount | None = None
+    echo: bool = False
+
+    def to_engine_request(self, max_model_len: int) -> AddRequest:
+        request = super().to_engine_request(max_model_len)
+        return replace(request, echo=self.echo, is_echo_only=self._is_echo_only)
+
+    @property
+    def _is_echo_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def _field_names(self) -> dict[str, str]:
+        from_echo = {"prompt_logprobs": "echo"} if self.prompt_logprobs is None else {}
+        return super()._field_names() | from_echo
+
+    def _sampling_options(self) -> dict[str, Any]:
+        options = super()._sampling_options()
+        if self.echo and self.logprobs is not None:
+            options["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        if self._is_echo_only:
+            options["max_tokens"] = 1
+        return options
 
     def _prompts(self, max_model_len: int) -> list[Any]:
         is_several = isinstance(self.prompt, list) and self.prompt and not is_token_ids(self.prompt)

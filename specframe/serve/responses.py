@@ -12,7 +12,7 @@ from typing import Any
 from specframe.core.tools import ToolCall
 from specframe.serve.engine_client import RequestStream
 from specframe.serve.errors import ApiError
-from specframe.serve.messages import ChoiceDelta, FinishInfo, TokenLogprob
+from specframe.serve.messages import ChoiceDelta, FinishInfo, PromptLogprob, TokenLogprob
 from specframe.serve.protocol import StreamOptions
 
 Json = dict[str, Any]
@@ -77,12 +77,15 @@ class ResponseBuilder(ABC):
 
     def _choice(self, delta: ChoiceDelta, is_chunk: bool) -> Json:
         entries = delta.logprobs
-        return {
+        choice = {
             "index": delta.index,
             **self._content(delta, is_chunk),
             "logprobs": None if entries is None else self._logprobs(delta.index, entries),
             "finish_reason": delta.finish and _finish_reason(delta.finish),
         }
+        if delta.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = list(map(_prompt_logprob, delta.prompt_logprobs))
+        return choice
 
     async def _deltas(self) -> AsyncIterator[list[ChoiceDelta]]:
         while len(self._finished) < self._num_choices:
@@ -127,6 +130,13 @@ class ChatResponseBuilder(ResponseBuilder):
         super().__init__(stream, model)
         self._num_calls: dict[int, int] = {}  # by choice, once it has started
 
+    async def whole(self) -> Json:
+        body = await super().whole()
+        for choice in body["choices"]:  # a chat has one prompt, so vLLM gives them once
+            if "prompt_logprobs" in choice:
+                body["prompt_logprobs"] = choice.pop("prompt_logprobs")
+        return body
+
     def _content(self, delta: ChoiceDelta, is_chunk: bool) -> Json:
         message: Json = {} if delta.index in self._num_calls else {"role": "assistant"}
         first_index = self._num_calls.get(delta.index, 0)
@@ -148,7 +158,7 @@ class ChatResponseBuilder(ResponseBuilder):
         return {**call, "id": f"call_{digest[:24]}"}
 
     def _logprobs(self, index: int, entries: Sequence[TokenLogprob]) -> Json:
-        def item(token: bytes, logprob: float) -> Json:
+        def item(token: bytes, logprob: float | None) -> Json:
             return {"token": _text(token), "logprob": _finite(logprob), "bytes": list(token)}
 
         content = [
@@ -184,9 +194,20 @@ class CompletionResponseBuilder(ResponseBuilder):
         }
 
 
-def _top_by_text(entry: TokenLogprob) -> dict[str, float]:
+def _prompt_logprob(by_id: PromptLogprob) -> Json | None:
+    if by_id is None:
+        return None
+    return {
+        str(token_id): {"logprob": _finite(logprob), "rank": rank, "decoded_token": _text(token)}
+        for token_id, (token, logprob, rank) in by_id.items()
+    }
+
+
+def _top_by_text(entry: TokenLogprob) -> Json | None:
     """Several ids can have one text, such as `A` and `<0x41>`. It gets the likeliest's value."""
-    top: dict[str, float] = {}
+    if entry.logprob is None:
+        return None
+    top: Json = {}
     for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
         top.setdefault(_text(token), _finite(logprob))
     return top
@@ -201,6 +222,7 @@ def _join(deltas: Sequence[ChoiceDelta]) -> ChoiceDelta:
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=[call for delta in deltas for call in delta.tool_calls],
         logprobs=None if last.logprobs is None else logprobs,
+        prompt_logprobs=deltas[0].prompt_logprobs,
     )
 
 
@@ -216,5 +238,5 @@ def _text(token: bytes) -> str:
     return token.decode(errors="backslashreplace")
 
 
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
+def _finite(logprob: float | None) -> float | None:
+    return logprob if logprob is None or logprob > _MIN_LOGPROB else _MIN_LOGPROB

@@ -49,6 +49,11 @@ class SpecComponents:
         return max((entry.max_drafts for entry in self.entries), default=0)
 
     @property
+    def has_own_sampler(self) -> bool:
+        """Whether the acceptance rule is a plugin's."""
+        return not _is_built_in(self.sampler)
+
+    @property
     def largest_tree(self) -> DraftSize:
         """It has no nodes if the cascade verifies chains."""
         num_nodes = max((entry.max_nodes for entry in self.entries), default=0)
@@ -114,7 +119,7 @@ def build_spec_components(
         )
     sampler = _require_equal("samplers", samplers) or MatchSampler()
     verify = sampler.verify
-    if sampler.__module__ != MatchSampler.__module__:
+    if not _is_built_in(sampler):
         verify = GuardedSampler(sampler, cascade[0][0].plugin).verify
     return SpecComponents(
         entries=entries,
@@ -128,6 +133,10 @@ def build_spec_components(
         verify=verify,
         worker=_choose_worker(entries, workers),
     )
+
+
+def _is_built_in(sampler: Sampler) -> bool:
+    return sampler.__module__ == MatchSampler.__module__
 
 
 def _build_sampler(mode: ResolvedMode, context: DraftContext) -> Sampler:

@@ -19,7 +19,14 @@ class CpuDraft(NamedTuple):
     token_ids: list[int]
     parents: Sequence[int]
     depth: int
-    drafter_index: int
+    drafter_index: int  # in the cascade, or negative for a draft that came with the request
+
+    @property
+    def is_from_request(self) -> bool:
+        return self.drafter_index < 0
+
+
+CpuDrafts = Sequence[Sequence[CpuDraft]]  # for each decoding request, or empty
 
 
 class CpuDrafter:

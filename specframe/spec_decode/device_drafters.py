@@ -43,8 +43,16 @@ class DeviceDrafters:
         if not self.entries:
             self._warn_of_unused_width()
 
-    def draft(self, backend: EngineDraftBackend, k: int, buffers: DraftBuffers) -> Drafts:
-        """Each request gets the chain of the first entry with any, CPU drafters included."""
+    def draft(
+        self,
+        backend: EngineDraftBackend,
+        k: int,
+        buffers: DraftBuffers,
+        *,
+        has_request_drafts: bool,
+    ) -> Drafts:
+        """Each request gets the chain of the first entry with any, those from the CPU included."""
+        has_cpu_drafts = self._has_cpu_drafters or has_request_drafts
         batch_size = len(backend.slots)
         selected = buffers.selected(batch_size, k, with_probs=backend.with_probs)
         if selected.probs is not None:
@@ -60,7 +68,7 @@ class DeviceDrafters:
             if drafts.parents is not None:
                 chain = first_children(drafts.tokens, drafts.parents, drafts.counts, batch.k)
                 drafts = Drafts(chain)
-            is_first = not self._has_cpu_drafters and entry is self.entries[0]
+            is_first = not has_cpu_drafts and entry is self.entries[0]
             buffers.select(selected, drafts, drafter_index=entry.index, is_first=is_first)
         return selected
 

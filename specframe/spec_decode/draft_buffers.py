@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from specframe.contract.step_data import Drafts, StepOutcome
-from specframe.spec_decode.cpu_drafters import CpuDraft
+from specframe.spec_decode.cpu_drafters import CpuDrafts
+from specframe.spec_decode.trees import PrunedTree
 from specframe_kernels.decoder.draft_selection import DRAFTED_BY_WIDTH, NO_DRAFTER, select_drafts
 from specframe_kernels.launch import upload
 
@@ -18,18 +19,16 @@ class DraftBuffers:
         self,
         *,
         max_num_seqs: int,
-        max_drafts: int,
+        max_chain_rows: int,
         max_nodes: int,
         vocab_size: int,
         device: torch.device,
     ) -> None:
         self.vocab_size = vocab_size
-        self._max_num_seqs = max_num_seqs
-        self._max_drafts = max_drafts
-        self._max_nodes = max_nodes
+        self._max_rows = {"logits": max_chain_rows, "tree_logits": max_num_seqs * (max_nodes + 1)}
         self._logits: dict[str, torch.Tensor] = {}
         # `drafted_by`, then the tokens, so that the CPU drafts arrive in one copy.
-        size = max_num_seqs * (DRAFTED_BY_WIDTH.value + max_drafts)
+        size = max_num_seqs * DRAFTED_BY_WIDTH.value + max_chain_rows
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._zeros = self._buffer.new_zeros(max_num_seqs + 1)
 
@@ -47,7 +46,7 @@ class DraftBuffers:
         probs = self._probs[: batch_size * k].unflatten(0, (batch_size, k)) if with_probs else None
         return Drafts(tokens, probs=probs)
 
-    def upload(self, cpu_drafts: Sequence[Sequence[CpuDraft]], batch_size: int, k: int) -> Drafts:
+    def upload(self, cpu_drafts: CpuDrafts, batch_size: int, k: int) -> Drafts:
         drafted_by = [NO_DRAFTER.value, 0] * batch_size
         tokens = [-1] * (batch_size * k)
         for index, drafts in enumerate(cpu_drafts):
@@ -57,6 +56,14 @@ class DraftBuffers:
         values = upload(drafted_by + tokens, torch.int32, self._buffer.device)
         self._buffer[: len(values)].copy_(values)
         return self.selected(batch_size, k)
+
+    def prune(self, chains: Sequence[PrunedTree], batch_size: int, k: int) -> Drafts:
+        """Replace the selected chains by what is left of them. Each keeps its drafter."""
+        tokens = [chain.tokens + [-1] * (k - chain.depth) for chain in chains]
+        tokens += [[-1] * k] * (batch_size - len(chains))
+        selected = self.selected(batch_size, k)
+        selected.tokens.copy_(upload(tokens, torch.int32, self._buffer.device))
+        return selected
 
     def select(
         self, selected: Drafts, drafts: Drafts, *, drafter_index: int, is_first: bool
@@ -80,16 +87,15 @@ class DraftBuffers:
     def stage_logits(self, outcome: StepOutcome) -> StepOutcome:
         """The same outcome, with its logits in buffers that all graphs share."""
         staged: dict[str, Any] = {}
-        for field, max_drafts in (("logits", self._max_drafts), ("tree_logits", self._max_nodes)):
+        for field, max_rows in self._max_rows.items():
             if (logits := getattr(outcome, field)) is None:
                 continue
             if field not in self._logits:
-                max_rows = self._max_num_seqs * (max_drafts + 1)
                 self._logits[field] = logits.new_empty(max_rows * logits.shape[-1])
             staged[field] = self._logits[field][: logits.numel()].view(logits.shape).copy_(logits)
         return replace(outcome, **staged)
 
     @functools.cached_property
     def _probs(self) -> torch.Tensor:
-        max_rows = self._max_num_seqs * self._max_drafts
+        max_rows = self._max_rows["logits"]
         return self._buffer.new_empty(max_rows, self.vocab_size, dtype=torch.float32)

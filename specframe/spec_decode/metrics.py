@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from specframe.logs import log
 from specframe.spec_decode.cascade_entry import CascadeEntry
 from specframe.spec_decode.faults import MALFORMED_TREE, OUTSIDE_VOCABULARY
+from specframe.spec_decode.request_drafts import MAX_REQUEST_DRAFTS, SOURCE_NAMES
 from specframe.spec_decode.trees import VerifiedTree
 from specframe_kernels.decoder.draft_selection import BAD_ID, BAD_PARENT
 
@@ -26,6 +27,7 @@ class DraftCounts:
 
 @dataclass(kw_only=True)
 class _Counters:
+    name: str
     num_accepted_per_pos: list[int]
     num_drafts: int = 0
     num_draft_tokens: int = 0
@@ -37,7 +39,12 @@ class SpecDecodeStats:
 
     def __init__(self, entries: Sequence[CascadeEntry]) -> None:
         self._entries = entries
-        self._counters = [_Counters(num_accepted_per_pos=[0] * each.max_drafts) for each in entries]
+        # By drafter index. The drafts that come with requests are listed once there have been any.
+        self._counters = {
+            entry.index: _Counters(name=entry.name, num_accepted_per_pos=[0] * entry.max_drafts)
+            for entry in entries
+        }
+        self._max_request_drafts = max([MAX_REQUEST_DRAFTS, *(x.max_drafts for x in entries)])
         self._not_warned = [entry for entry in entries if entry.plugin.mode.low_acceptance_causes]
 
     def record_chain(
@@ -47,6 +54,11 @@ class SpecDecodeStats:
             entry = self._entries[drafter_index]
             entry.faults.report(entry.drafter, "draft", _FAULTS[fault])
         if num_drafted:
+            if drafter_index not in self._counters:
+                self._counters[drafter_index] = _Counters(
+                    name=SOURCE_NAMES[drafter_index],
+                    num_accepted_per_pos=[0] * self._max_request_drafts,
+                )
             counters = self._counters[drafter_index]
             counters.num_drafts += 1
             counters.num_draft_tokens += num_drafted
@@ -56,7 +68,8 @@ class SpecDecodeStats:
 
     def record_tree(self, tree: VerifiedTree, num_accepted: int) -> None:
         """Each node counts for one drafter. `num_accepted` ends at a stop."""
-        for entry, counters, fault in zip(self._entries, self._counters, tree.faults, strict=True):
+        for entry, fault in zip(self._entries, tree.faults, strict=True):
+            counters = self._counters[entry.index]
             if fault:
                 entry.faults.report(entry.drafter, "draft", _FAULTS[fault])
             if num_nodes := tree.drafters.count(entry.index):
@@ -84,11 +97,11 @@ class SpecDecodeStats:
 
     def counts(self) -> dict[str, DraftCounts]:
         return {
-            entry.name: DraftCounts(
+            counters.name: DraftCounts(
                 num_drafts=counters.num_drafts,
                 num_draft_tokens=counters.num_draft_tokens,
                 num_accepted_tokens=sum(counters.num_accepted_per_pos),
                 num_accepted_tokens_per_pos=list(counters.num_accepted_per_pos),
             )
-            for entry, counters in zip(self._entries, self._counters, strict=True)
+            for counters in self._counters.values()
         }

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from specframe.spec_decode.cpu_drafters import CpuDraft
+from specframe.spec_decode.cpu_drafters import CpuDrafts
+from specframe.spec_decode.trees import PrunedTree
 from specframe_kernels.launch import upload
 from specframe_kernels.tree.merging import MergedTrees
 from specframe_kernels.tree.proposals import proposal_width
+
+_NO_TREE = PrunedTree(nodes=[], tokens=[], parents=[], depth=0)  # of the requests that pad a batch
 
 
 class TreeBuffers:
@@ -29,9 +32,22 @@ class TreeBuffers:
         width = 3 * num_nodes + self._num_drafters
         return MergedTrees.view(self._merged[: batch_size * width].view(-1, width), num_nodes)
 
-    def upload(
-        self, cpu_drafts: Sequence[Sequence[CpuDraft]], *, batch_size: int, num_nodes: int
+    def prune(
+        self, trees: Sequence[PrunedTree], *, batch_size: int, old_nodes: int, new_nodes: int
     ) -> None:
+        """Replace the merged trees of `old_nodes` by what is left of them, in `new_nodes`."""
+        old = MergedTrees.view(self.merged(batch_size, old_nodes).packed.cpu(), old_nodes)
+        drafters = old.drafters.tolist()
+        rows = []
+        for index, faults in enumerate(old.faults.tolist()):
+            tree = trees[index] if index < len(trees) else _NO_TREE
+            credits = [drafters[index][node] for node in tree.nodes]
+            padding = [-1] * (new_nodes - len(tree.nodes))
+            rows.append(tree.tokens + padding + tree.parents + padding + credits + padding + faults)
+        packed = self.merged(batch_size, new_nodes).packed
+        packed.copy_(upload(rows, torch.int32, packed.device))
+
+    def upload(self, cpu_drafts: CpuDrafts, *, batch_size: int, num_nodes: int) -> None:
         """Write the CPU drafters' proposals. The device drafters then write theirs."""
         proposals = self.proposals(batch_size, num_nodes)
         values = np.full(proposals.shape, -1, dtype=np.int32)

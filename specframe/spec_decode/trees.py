@@ -1,8 +1,11 @@
 """Draft trees on the CPU: the sizes that a step can have, and what it reports of each tree."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from specframe.contract.drafter import DraftTree
 
 _SMALLER_TREES = (7, 15, 31)  # with the root, each fills a GEMM's tile of rows
 
@@ -28,6 +31,33 @@ def tree_sizes(largest: DraftSize) -> list[DraftSize]:
         if num_nodes <= 0.75 * largest.num_nodes
     ]
     return [*smaller, largest]
+
+
+class PrunedTree(NamedTuple):
+    """What is left of a tree, or of a chain."""
+
+    nodes: list[int]  # by their indices before
+    tokens: list[int]
+    parents: list[int]
+    depth: int
+
+
+def prune_tree(tree: DraftTree, is_allowed: Sequence[bool]) -> PrunedTree:
+    """Drop the nodes that are not allowed, with their descendants."""
+    nodes: list[int] = []
+    new_indices = {-1: -1}
+    depths = {-1: 0}
+    for node, parent in enumerate(tree.parents):
+        if is_allowed[node] and parent in new_indices:
+            new_indices[node] = len(nodes)
+            depths[node] = depths[parent] + 1
+            nodes.append(node)
+    return PrunedTree(
+        nodes=nodes,
+        tokens=[tree.tokens[node] for node in nodes],
+        parents=[new_indices[tree.parents[node]] for node in nodes],
+        depth=max(depths.values()),
+    )
 
 
 @dataclass(slots=True, kw_only=True)

@@ -176,9 +176,11 @@ def test_ordinary_requests_among_failing_ones_equal_their_solo_runs(tiny, seed):
     outputs = [request.output.result for request in requests]
     assert_same_outputs(outputs[:5], expected)
     assert Counter(output.finish_reason for output in outputs[5:]) == {"error": 3, "abort": 2}
-    counts = llm.draft_counts()["user_provided"]
-    assert counts.num_draft_tokens == sum(output.stats.drafted for output in outputs)
-    assert counts.num_accepted_tokens == sum(output.stats.accepted for output in outputs) > 0
+    counts = llm.draft_counts()  # the drafter's, and the grammars'
+    assert sum(x.num_draft_tokens for x in counts.values()) == sum(x.stats.drafted for x in outputs)
+    num_accepted = sum(each.num_accepted_tokens for each in counts.values())
+    assert num_accepted == sum(output.stats.accepted for output in outputs)
+    assert counts["user_provided"].num_accepted_tokens > 0
     for output in outputs:
         assert 0 <= output.stats.steps + output.stats.accepted - len(output.token_ids) <= 1
     assert_all_pages_free(llm)

@@ -68,7 +68,7 @@ def grammar_accepts(llm, text, params=None, **arguments):
     chat = ChatOptions.from_arguments(**arguments)
     (request,) = llm._make_choices(USER, params or SamplingParams(), chat)
     tokens = llm.get_tokenizer().encode(text)
-    masks = request.masks(DraftTree(tokens, range(-1, len(tokens) - 1)), len(tokens) + 1)
+    masks = request.masks(DraftTree(tokens, range(-1, len(tokens) - 1)))
     pairs = zip(masks, [*tokens, EOS], strict=True)
     return all(mask[token // 32] >> token % 32 & 1 for mask, token in pairs)
 

@@ -102,7 +102,7 @@ def test_a_bad_word_that_starts_in_the_prompt_does_not_count(llm):
 
 
 @pytest.mark.parametrize(
-    "options", [{"n": 0}, {"allowed_token_ids": []}, {"bad_words": [" "]}, {"prompt_logprobs": 1}]
+    "options", [{"n": 0}, {"allowed_token_ids": []}, {"bad_words": [" "]}, {"prompt_logprobs": 21}]
 )
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):

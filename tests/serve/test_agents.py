@@ -181,6 +181,26 @@ def test_cors_admits_the_listed_origins_only_and_keys_still_count(server):
         assert (response.status, response.headers["access-control-allow-origin"]) == (401, ORIGIN)
 
 
+def predicted(content):
+    return {"prediction": {"type": "content", "content": content}}
+
+
+def test_usage_counts_the_drafts_of_a_prediction_alone(server):
+    """The server also has an n-gram drafter, which gets the repeats that follow the prediction."""
+    words = "The quick brown fox jumps"
+    body = {"model": "tiny", "messages": USER, "max_tokens": 70, "seed": 0}
+    extra = NOT_THINKING | {"regex": f"[A-Z]{words[1:]}[x]*"}
+    create = server.client().chat.completions.create
+    plain = create(**body, extra_body=extra | {"ignore_eos": True, "min_tokens": 70})
+    text = plain.choices[0].message.content
+    parts = [{"type": "text", "text": each} for each in (text[:9], text[9:25], "yy")]
+    reply = create(**body, **predicted(parts), extra_body=extra | {"min_tokens": 70})
+    assert reply.choices[0].message.content == text
+    details = reply.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens == len(words) - 1
+    assert plain.usage.completion_tokens_details.accepted_prediction_tokens > 2 * len(words)
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else {}
 
@@ -212,7 +232,13 @@ def called(arguments, count=1):
         ({"structured_outputs": {"regex": "a"}, "regex": "a"}, "regex", "give either"),
         ({"bad_words": ["a"] * 1025}, "bad_words", "more than 1024"),
         ({"allowed_token_ids": [300]}, "allowed_token_ids", "holds id 300"),
-        ({"prediction": {"type": "content", "content": "a"}}, "prediction", "not supported"),
+        ({"prediction": {"type": "file", "content": "a"}}, "prediction", "'content'"),
+        (predicted("a" * (2**20 + 1)), "prediction", "at most 1048576"),
+        (predicted([{"type": "text", "text": "a"}] * 65), "prediction", "more than 64"),
+        (predicted("\ud800"), "prediction", "unicode"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "stream: false"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs", "less than or equal to 20"),
+        ({"echo": True}, "echo", "not supported"),
     ],
 )
 def test_new_inputs_are_refused_before_the_first_byte(server, fields, param, message):

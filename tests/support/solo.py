@@ -4,12 +4,16 @@ import functools
 
 import pytest
 
+from specframe.spec_decode.request_drafts import CPU_ROW_COSTS, RequestDraftPlanner
 from support.models import ids, tiny_llm
 
 
 @functools.cache
 def plain_llm(folder):
-    return tiny_llm(folder)
+    """It drafts nothing, not even the text that a grammar forces."""
+    llm = tiny_llm(folder)
+    llm._engine._planner = RequestDraftPlanner(max_drafts=0, costs=CPU_ROW_COSTS, uses_graphs=False)
+    return llm
 
 
 def solo_runs(folder, prompts, params):

@@ -66,9 +66,16 @@ def _logprobs_reference(logits: torch.Tensor, tokens: torch.Tensor, top_n: int) 
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     ids = tokens[..., None].long().clamp(0, logits.shape[-1] - 1)
     if top_n:
-        ranked = logits.argsort(dim=-1, descending=True, stable=True)
-        ids = torch.cat([ids, ranked[..., :top_n]], dim=-1)
+        ids = torch.cat([ids, _top_ids(logits, top_n)], dim=-1)
     return Logprobs(ids.int(), logits.log_softmax(-1).gather(-1, ids))
+
+
+def _top_ids(logits: torch.Tensor, top_n: int) -> torch.Tensor:
+    """`topk` is far faster than a sort, but leaves the order of equal logits open."""
+    values, ids = logits.topk(min(top_n + 1, logits.shape[-1]))
+    has_ties = ~(values[..., :-1] > values[..., 1:]).all(-1)
+    ids[has_ties] = logits[has_ties].argsort(descending=True, stable=True)[:, : ids.shape[-1]]
+    return ids[..., :top_n]
 
 
 @triton.jit(do_not_specialize=["rows", "top_n"])
