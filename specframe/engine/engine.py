@@ -220,7 +220,7 @@ class Engine:
             num_accepted = request.append(sampled)
             if sampled.tree is not None:
                 self._spec_stats.record_tree(sampled.tree, num_accepted)
-            elif sampled.drafter_index >= 0:  # or they were the request's own drafts
+            else:
                 self._spec_stats.record_chain(
                     drafter_index=sampled.drafter_index,
                     num_drafted=sampled.num_drafted,

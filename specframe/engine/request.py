@@ -46,24 +46,24 @@ class EngineRequest(Request):
         return RequestInfo(id=self.id, slot=slot, tokens=tokens, prompt_length=self.prompt_len)
 
     def own_draft(self, max_tokens: int) -> RequestDraft | None:
-        """From its prediction, or the text that its grammar forces if the prediction lacks that."""
+        """From its prediction or from the text that its grammar forces, whichever promises more."""
         max_tokens = min(max_tokens, self.max_len - len(self.token_ids) - 1)
         if max_tokens < 1:
             return None
-        predicted = None if self.prediction is None else self.prediction.draft(max_tokens)
-        if self.grammar is None:
-            return predicted
-        certain, likely = self.grammar.forced_tokens(max_tokens)
+        certain, likely = self.grammar.forced_tokens(max_tokens) if self.grammar else ([], [])
+        sure = [1.0] * len(certain)
+        drafts = []
+        predicted = self.prediction.draft(max_tokens) if self.prediction else None
         if predicted is not None and predicted.token_ids[: len(certain)] == certain:
-            chances = [1.0] * len(certain) + predicted.chances[len(certain) :]
-            return replace(predicted, chances=chances)
-        if not (certain or likely):
-            return None
-        return RequestDraft(
-            token_ids=certain + likely,
-            chances=[1.0] * len(certain) + [_OPEN_END_CHANCE] * len(likely),
-            source=FORCED_TEXT,
-        )
+            drafts.append(replace(predicted, chances=sure + predicted.chances[len(certain) :]))
+        if certain or likely:
+            forced = RequestDraft(
+                token_ids=certain + likely,
+                chances=sure + [_OPEN_END_CHANCE] * len(likely),
+                source=FORCED_TEXT,
+            )
+            drafts.append(forced)
+        return max(drafts, key=lambda each: each.expected_accepted(max_tokens)[-1], default=None)
 
     def masks(self, drafts: DraftTree) -> Bitmask:
         """[1 + drafts, words]: the ids that are allowed next, and those after each draft."""
