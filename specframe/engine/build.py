@@ -8,7 +8,9 @@ import torch
 
 from specframe.config.settings import Settings
 from specframe.contract.context import Target
-from specframe.core.cache_spec import KVShape
+from specframe.contract.metadata import SpecMetadata
+from specframe.core.cache_spec import CacheSpec, RecurrentShape
+from specframe.engine.caches import allocate_caches
 from specframe.engine.engine import Engine
 from specframe.engine.input_processor import InputProcessor
 from specframe.engine.target import resolve_target, token_budget
@@ -17,13 +19,12 @@ from specframe.executor.cuda_graphs import CudaGraphBackend, GraphBackend, Graph
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.device import device_context
 from specframe.executor.input_batch import InputBatch, padded_max_len
-from specframe.executor.kv_cache import allocate_kv_cache, default_num_pages, max_evictable_pages
 from specframe.executor.model_runner import ModelRunner
 from specframe.executor.timing import Clock
+from specframe.layers.recurrent_cache import affordable_drafts
 from specframe.logs import log
 from specframe.models.base import CausalModel
 from specframe.models.registry import load_model
-from specframe.scheduler.page_allocator import PageAllocator
 from specframe.scheduler.scheduler import Scheduler
 from specframe.spec_decode.cascade import SpecComponents, build_spec_components
 from specframe.spec_decode.draft_length import AdaptiveLength, FixedLength
@@ -33,7 +34,7 @@ from specframe.spec_decode.request_drafts import (
     MAX_REQUEST_DRAFTS,
     RequestDraftPlanner,
 )
-from specframe.spec_decode.resolve import ResolvedMode
+from specframe.spec_decode.resolve import ResolvedMode, without_trees
 
 # Launching a layer from Python takes as long as the GPU needs for about this many rows times the
 # square of the hidden size. A larger prefill gains nothing from a graph, and would pay for padding.
@@ -98,6 +99,10 @@ def _build(
     needs = [mode.needs(target) for mode in cascade]
     metadata = [mode_metadata for mode_metadata, _ in needs]
     max_drafts = max((each.num_speculative_tokens for each in metadata), default=0)
+    recurrent_shapes = _recurrent_shapes(target, metadata)
+    if recurrent_shapes:
+        cascade = without_trees(cascade, reason="recurrent layers roll back along one path")
+    affordable = [max(affordable_drafts(x, target.dtype), max_drafts) for x in recurrent_shapes]
     max_nodes = (cascade[0].config.max_total_draft_tokens or 0) if cascade else 0
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
 
@@ -114,7 +119,7 @@ def _build(
         target,
         max_drafts=max_drafts,
         max_nodes=max_nodes,
-        max_request_drafts=MAX_REQUEST_DRAFTS,
+        max_request_drafts=min([MAX_REQUEST_DRAFTS, *affordable]),
         num_lookahead_tokens=max((each.num_lookahead_tokens for each in metadata), default=0),
         page_size=settings.page_size,
     )
@@ -127,18 +132,26 @@ def _build(
     deferred_update = None
     if is_adaptive and spec.device_drafters.deferrable:
         deferred_update = DeferredUpdate(target=target, batch=batch, drafters=spec.device_drafters)
-    draft_kv_shapes = [
-        list(mode_metadata.kv_shapes or model.kv_shapes[-1:] * num_layers)
+    draft_cache_specs: list[Sequence[CacheSpec]] = [
+        mode_metadata.kv_shapes or model.kv_shapes[-1:] * num_layers
         for mode_metadata, num_layers in needs
     ]
-    pages = _allocate_kv_caches(settings, loaded, spec, batch, draft_kv_shapes)
+    caches = allocate_caches(
+        settings,
+        target,
+        spec=spec,
+        batch=batch,
+        cache_specs=[model.cache_specs, *draft_cache_specs],
+        target_kv=loaded.kv_layers,
+    )
+    pages = caches.pages
 
     can_capture = model.capturable and not settings.enforce_eager
     graph_backend = platform.graph_backend(target.device) if can_capture else None
     graph_rows = int(_PREFILL_GRAPH_WORK / checkpoint.config.hidden_size**2) // 32 * 32
     runner = ModelRunner(
         model=model,
-        kv_layers=loaded.kv_layers,
+        kv_layers=caches.target_layers,
         spec=spec,
         batch=batch,
         deferred_update=deferred_update,
@@ -170,7 +183,8 @@ def _build(
         input_processor=InputProcessor(checkpoint, min(target.max_model_len, kv_tokens)),
         scheduler=Scheduler(
             pages,
-            max_num_seqs=batch.max_num_seqs,
+            snapshots=caches.snapshots,
+            max_num_seqs=caches.max_num_seqs,
             token_budget=budget,
             lookahead=spec.device_drafters.lookahead,
         ),
@@ -182,6 +196,12 @@ def _build(
     )
 
 
+def _recurrent_shapes(target: Target, metadata: Sequence[SpecMetadata]) -> set[RecurrentShape]:
+    """Of the target, and of any draft model."""
+    specs = [*target.cache_specs_of(target.checkpoint), *(x for m in metadata for x in m.kv_shapes)]
+    return {spec for spec in specs if isinstance(spec, RecurrentShape)}
+
+
 def _request_draft_planner(
     spec: SpecComponents, batch: InputBatch, *, uses_graphs: bool
 ) -> RequestDraftPlanner:
@@ -190,49 +210,3 @@ def _request_draft_planner(
         max_drafts = min(max_drafts, spec.max_drafts)
     costs = GPU_ROW_COSTS if batch.device.type == "cuda" else CPU_ROW_COSTS
     return RequestDraftPlanner(max_drafts=max_drafts, costs=costs, uses_graphs=uses_graphs)
-
-
-def _allocate_kv_caches(
-    settings: Settings,
-    loaded: LoadedTarget,
-    spec: SpecComponents,
-    batch: InputBatch,
-    draft_kv_shapes: Sequence[list[KVShape]],
-) -> PageAllocator:
-    """The target's and each drafter's KV layers. They all share one page table."""
-    assert loaded.target is not None
-    assert loaded.model is not None
-    target = loaded.target
-    page_size = settings.page_size
-    max_tree_rows = batch.max_num_seqs * (1 + spec.largest_tree.num_nodes)
-    num_pages = settings.num_pages or default_num_pages(
-        target,
-        [shape for shapes in (loaded.model.kv_shapes, *draft_kv_shapes) for shape in shapes],
-        page_size=page_size,
-        max_num_seqs=settings.max_num_seqs,
-        token_budget=token_budget(settings, target.device),
-        max_decode_rows=max(batch.max_chain_rows, max_tree_rows),
-        lookahead=spec.device_drafters.lookahead.num_rows(spec.largest_tree.num_nodes),
-    )
-    loaded.kv_layers = loaded.kv_layers or allocate_kv_cache(
-        target, loaded.model.kv_shapes, num_pages=num_pages, page_size=page_size
-    )
-    for entry, shapes in zip(spec.entries, draft_kv_shapes, strict=True):
-        layers = allocate_kv_cache(target, shapes, num_pages=num_pages, page_size=page_size)
-        entry.context.kv_layers.extend(layers)
-
-    num_evictable = 0
-    if _caches_prefixes(settings, spec):
-        num_evictable = max_evictable_pages(target, num_pages=num_pages, page_size=page_size)
-    return PageAllocator(
-        num_pages=num_pages, page_size=page_size, max_evictable_pages=num_evictable
-    )
-
-
-def _caches_prefixes(settings: Settings, spec: SpecComponents) -> bool:
-    name = next((entry.name for entry in spec.entries if entry.needs_whole_prompts), None)
-    if settings.enable_prefix_caching and name is not None:
-        say = log.warning if "enable_prefix_caching" in settings.model_fields_set else log.info
-        say("prefix caching is off: this mode must see every prompt token", mode=name)
-        return False
-    return settings.enable_prefix_caching

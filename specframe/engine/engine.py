@@ -160,6 +160,8 @@ class Engine:
             request = self._requests[admitted.request_id]
             self.runner.add_request(admitted, request.sampling, request.num_logprobs)
             self._notify("on_admit", request, admitted.slot)
+        if self.runner.batch.states is not None:
+            self.runner.batch.states.add_snapshots(scheduled.new_snapshots)
 
     def _needs_masks(self) -> bool:
         running = self.scheduler.running

@@ -8,6 +8,7 @@ import torch
 from specframe.config.speculative import MAX_DRAFTS
 from specframe.contract.context import Target
 from specframe.core.math_utils import cdiv
+from specframe.executor.recurrent_states import RecurrentStates
 from specframe.scheduler.output import AdmittedRequest, NewPage
 from specframe.spec_decode.request_drafts import MAX_REQUEST_DRAFT_ROWS
 from specframe_kernels import Features, SamplingPools, SamplingRequest
@@ -64,6 +65,7 @@ class InputBatch:
             lengths=self.sampling_pools.lengths.fill_(1),
             max_lengths=self._zeros(num_slots),
         )
+        self.states: RecurrentStates | None = None  # set once the memory for them is known
         # On the CPU, by slot: the options that decide which kernels a step runs.
         self.features = [Features.GREEDY] * num_slots
         self.num_logprobs: list[int | None] = [None] * num_slots
@@ -88,6 +90,8 @@ class InputBatch:
         self.token_table.tokens[slot, : len(token_ids)].copy_(self.upload(token_ids))
         self.token_table.max_lengths[slot].fill_(request.max_len)
         self.page_table[slot].zero_()[: len(request.pages)].copy_(self.upload(request.pages))
+        if self.states is not None:
+            self.states.add_request(request)
 
     def add_pages(self, new_pages: Sequence[NewPage]) -> None:
         if new_pages:
@@ -101,6 +105,7 @@ class InputBatch:
             groups=groups,
             page_table=self.page_table,
             page_size=self.page_size,
+            recurrent=None if self.states is None else self.states.slots,
         )
 
     def draft_rows(self, slots: torch.Tensor, offset: int, query_len: int) -> PagedRows:

@@ -17,27 +17,29 @@ _CPU_MEMORY_SHARE = 0.25  # reserved only: the system commits a page when it is 
 _CPU_CACHED_TOKENS = 32768  # or a full context: on the CPU, a cached page is memory in use
 
 
+def available_bytes(target: Target, token_budget: int, max_decode_rows: int) -> float:
+    """What caches may still take, beside one step's activations."""
+    if target.device.type != "cuda":
+        return total_memory(target.device) * _CPU_MEMORY_SHARE
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(target.device)
+    activations = _activation_bytes(target, token_budget, max_decode_rows)
+    # A small card gets a pool all the same: with few pages, few requests run at once.
+    return max(free * _GPU_MEMORY_SHARE - activations, free * _MIN_GPU_MEMORY_SHARE)
+
+
 def default_num_pages(
     target: Target,
     shapes: Sequence[KVShape],
     *,
+    available_bytes: float,
     page_size: int,
     max_num_seqs: int,
-    token_budget: int,
-    max_decode_rows: int,
     lookahead: int,
 ) -> int:
-    """Enough for every slot at full length, or as many as fit beside one step's activations."""
-    if target.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(target.device)
-        activations = _activation_bytes(target, token_budget, max_decode_rows)
-        # A small card gets a pool all the same: with few pages, few requests run at once.
-        available = max(free * _GPU_MEMORY_SHARE - activations, free * _MIN_GPU_MEMORY_SHARE)
-    else:
-        available = total_memory(target.device) * _CPU_MEMORY_SHARE
+    """Enough for every slot at full length, or as many as fit."""
     values_per_token = sum(2 * shape.num_heads * shape.head_dim for shape in shapes)
-    num_fitting = int(available // (values_per_token * page_size * target.dtype.itemsize))
+    num_fitting = int(available_bytes // (values_per_token * page_size * target.dtype.itemsize))
     if num_fitting < 1:
         raise SpecframeError(f"no memory is left on {target.device} for the KV cache")
     return min(num_fitting, max_num_seqs * cdiv(target.max_model_len + lookahead, page_size))

@@ -9,6 +9,7 @@ from specframe.core.math_utils import cdiv
 from specframe_kernels.delta_net.operands import DeltaNetCache
 
 _ALIGNMENT = 64  # bytes, of each part. The count comes first, and takes this much
+_ROLLBACK_SHARE = 0.3  # of a state
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -19,6 +20,12 @@ def entry_bytes(shape: RecurrentShape, dtype: torch.dtype, max_drafts: int) -> i
     """The count, the state, and a ring of inputs for the convolution and `max_drafts` rows."""
     ring_bytes = (shape.history + max_drafts) * shape.input_size * dtype.itemsize
     return _ring_offset(shape, dtype) + cdiv(ring_bytes, _ALIGNMENT) * _ALIGNMENT
+
+
+def affordable_drafts(shape: RecurrentShape, dtype: torch.dtype) -> int:
+    """How many drafts' inputs fit in the memory that rollback may add. It is at least one."""
+    spare_bytes = _ROLLBACK_SHARE * entry_bytes(shape, dtype, max_drafts=0)
+    return max(int(spare_bytes / (shape.input_size * dtype.itemsize)), 1)
 
 
 def split_entries(

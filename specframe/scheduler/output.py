@@ -14,6 +14,7 @@ class AdmittedRequest:
     token_ids: list[int]
     prompt_len: int
     max_len: int
+    snapshot: int | None = None  # the entry that its recurrent state starts from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,14 @@ class NewPage(NamedTuple):
     page: int
 
 
+class NewSnapshot(NamedTuple):
+    """Where a slot's recurrent state is to be copied at the end of a page. Entry 0 cancels that."""
+
+    slot: int
+    column: int
+    entry: int
+
+
 @dataclass(kw_only=True)
 class SchedulerOutput:
     num_drafts: int  # the most draft tokens for each decoding request, or its tree's depth
@@ -51,6 +60,7 @@ class SchedulerOutput:
     admitted: list[AdmittedRequest] = field(default_factory=list)
     preempted: list[PreemptedRequest] = field(default_factory=list)
     new_pages: list[NewPage] = field(default_factory=list)
+    new_snapshots: list[NewSnapshot] = field(default_factory=list)
     running_slots: list[int] = field(default_factory=list)  # scheduled in this step or not
 
     @property

@@ -10,6 +10,7 @@ class Request:
     prompt_len: int
     max_len: int  # the length at which it must end
     page_hashes: list[bytes] = field(default_factory=list)  # its keys in the prefix cache
+    answer_snapshot: bytes | None = None  # the key of the latest snapshot within its output
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
     # For prompt logprobs: the positions whose logits have not yet been read, and the top n of each.
     unscored: range = range(0)
@@ -30,6 +31,8 @@ class Allocation:
     prefill_len: int  # the request's length at admission
     num_cached: int  # how much of that the prefix cache supplied
     num_prefilled: int  # how much of that is cached or has been scheduled
+    # By page column, the entries that are to hold snapshots of its recurrent state.
+    snapshots: dict[int, int] = field(default_factory=dict)
     # With overlap scheduling, steps that are still on the device may lengthen the request.
     steps_in_flight: int = 0
     drafts_in_flight: int = 0

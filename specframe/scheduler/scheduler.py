@@ -13,6 +13,7 @@ from specframe.scheduler.output import (
 from specframe.scheduler.page_allocator import PageAllocator
 from specframe.scheduler.prefix_cache import extend_page_hashes
 from specframe.scheduler.request import Allocation, Request
+from specframe.scheduler.state_snapshots import StateSnapshots
 
 
 class Scheduler:
@@ -23,7 +24,13 @@ class Scheduler:
     """
 
     def __init__(
-        self, pages: PageAllocator, *, max_num_seqs: int, token_budget: int, lookahead: Lookahead
+        self,
+        pages: PageAllocator,
+        *,
+        snapshots: StateSnapshots | None,
+        max_num_seqs: int,
+        token_budget: int,
+        lookahead: Lookahead,
     ) -> None:
         self.pages = pages
         self.max_num_seqs = max_num_seqs
@@ -32,6 +39,7 @@ class Scheduler:
         self.num_preemptions = 0  # for want of pages
         # How many of a request's last positions may still lack the draft model's KV.
         self.num_deferred_steps = 0
+        self._snapshots = snapshots
         self._token_budget = token_budget
         self._lookahead = lookahead
         self._free_slots = list(reversed(range(max_num_seqs)))
@@ -65,13 +73,13 @@ class Scheduler:
         if allocation is None or not self.pages.caches_prefixes:
             return
         request = allocation.request
-        num_written = allocation.num_prefilled
-        if not allocation.is_prefilling:
-            num_written = max(num_written, len(request.token_ids) - 1 - self.num_deferred_steps)
+        num_written = self._num_written(allocation)
         extend_page_hashes(request.page_hashes, request.token_ids, self.pages.page_size)
         hashes = request.page_hashes[: num_written // self.pages.page_size]
         for page_hash, page in zip(hashes, allocation.pages, strict=False):
             self.pages.prefix_cache.add(page_hash, page)
+        if self._snapshots is not None:
+            self._snapshots.cache(allocation, num_written)
 
     def free(self, request_id: int) -> Allocation | None:
         """Drop a request. If it was running, free its slot and pages and return what it held."""
@@ -80,6 +88,8 @@ class Scheduler:
         if allocation is not None:
             self._free_slots.append(allocation.slot)
             self.pages.free(allocation.pages)
+            if self._snapshots is not None:
+                self._snapshots.free(allocation)
             assert self.running or self.pages.num_free == self.pages.num_pages, "a KV page was lost"
         return allocation
 
@@ -92,6 +102,15 @@ class Scheduler:
 
     def audit(self) -> None:
         self.pages.audit(page for allocation in self.running.values() for page in allocation.pages)
+        if self._snapshots is not None:
+            self._snapshots.audit(list(self.running.values()))
+
+    def _num_written(self, allocation: Allocation) -> int:
+        """The positions that launched steps are known to have run, in every model."""
+        if allocation.is_prefilling:
+            return allocation.num_prefilled
+        num_decoded = len(allocation.request.token_ids) - 1 - self.num_deferred_steps
+        return max(allocation.num_prefilled, num_decoded)
 
     def _schedule_decodes(self, output: SchedulerOutput) -> None:
         page_size = self.pages.page_size
@@ -114,6 +133,10 @@ class Scheduler:
                 allocation.drafts_in_flight += output.num_drafts
                 output.decode_ids.append(request_id)
                 output.decode_slots.append(allocation.slot)
+                if self._snapshots is not None:
+                    output.new_snapshots += self._snapshots.for_decode(
+                        allocation, num_written=self._num_written(allocation), max_len=max_len
+                    )
 
     def _schedule_prefills(self, output: SchedulerOutput) -> None:
         budget = self._token_budget - len(output.decode_ids) * output.query_len
@@ -151,6 +174,11 @@ class Scheduler:
         cached_pages = prefix_cache.match(request.page_hashes)
         if request.unscored:  # a cached position has no logits
             del cached_pages[request.unscored.start // self.pages.page_size :]
+        num_shared_pages = len(cached_pages)
+        snapshot = None
+        if self._snapshots is not None:
+            num_covered, snapshot = self._snapshots.match(request.page_hashes[:num_shared_pages])
+            del cached_pages[num_covered:]
         num_new = self.pages.pages_for(len(request.token_ids) + 1) - len(cached_pages)
         num_evictable = sum(page in prefix_cache.evictable for page in cached_pages)
         # Leave each running request a page to grow into, or the newcomer is soon preempted.
@@ -179,8 +207,11 @@ class Scheduler:
             token_ids=list(request.token_ids),
             prompt_len=request.prompt_len,
             max_len=request.max_len,
+            snapshot=snapshot,
         )
         output.admitted.append(admitted)
+        if self._snapshots is not None:
+            output.new_snapshots += self._snapshots.for_prefill(allocation, num_shared_pages)
         return allocation
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Resolving `speculative_config` to plugins and their checked configs, before any weights load."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,6 +93,14 @@ def resolve_cascade(settings: LoadedSettings, drafter: UserDrafter) -> list[Reso
             mode=lossy.name,
         )
     return cascade
+
+
+def without_trees(cascade: Sequence[ResolvedMode], *, reason: str) -> Sequence[ResolvedMode]:
+    if not (cascade and cascade[0].config.max_total_draft_tokens):
+        return cascade
+    log.warning(f"drafts are chains, despite max_total_draft_tokens: {reason}")
+    no_trees = dict.fromkeys(_TREE_KEYS)
+    return [replace(mode, config=mode.config.model_copy(update=no_trees)) for mode in cascade]
 
 
 def _find_plugin(entry: LayeredBlock, drafter: UserDrafter) -> Plugin:

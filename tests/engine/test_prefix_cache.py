@@ -5,17 +5,9 @@ import pytest
 from specframe import Drafter, Drafts
 from specframe.spec_decode.draft_length import Choice
 from support.heads import NARROW, record_rounds, save_untrained_head
-from support.models import assert_all_pages_free, ids, random_prompts, tiny_llm
+from support.models import assert_all_pages_free, count_rows, ids, random_prompts, tiny_llm
 
 HISTORY, QUESTION, OTHER = random_prompts([41, 6, 30])
-
-
-def count_rows(llm):
-    """A list that gains the number of rows in each of the target's passes."""
-    model, rows = llm._engine.runner.model, []
-    forward = model.forward
-    model.forward = lambda tokens, *more: rows.append(len(tokens)) or forward(tokens, *more)
-    return rows
 
 
 def test_a_second_turn_computes_only_what_is_new(tiny):

@@ -100,6 +100,14 @@ def ids(outputs):
     return [output.token_ids for output in outputs]
 
 
+def count_rows(llm):
+    """A list that gains the number of rows in each of the target's passes."""
+    model, rows = llm._engine.runner.model, []
+    forward = model.forward
+    model.forward = lambda tokens, *more: rows.append(len(tokens)) or forward(tokens, *more)
+    return rows
+
+
 def poison_embedding(llm, token):
     llm._engine.runner.model._embedding[token] = torch.nan
 

@@ -1,3 +1,4 @@
+import copy
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +16,10 @@ from support.heads import (
     PROMPTS,
     assert_drafts_do_not_depend_on_the_engine,
     assert_graphs_draft_as_the_cpu_does,
+    oracle,
     record_rounds,
 )
+from support.hybrids import hybrid_model, save_hybrid
 from support.models import (
     NATIVE_MIXTURES,
     OTHER_FAMILIES,
@@ -94,6 +97,39 @@ def test_draft_logits_match_transformers(tmp_path, family):
             _, logits, _ = reference(tokens, states, torch.ones_like(tokens), positions, cache)
             torch.testing.assert_close(actual, logits[0, 0], atol=1e-4, rtol=0)
             states = torch.cat([states, fed_back[-1]], dim=1)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
+@torch.no_grad()
+def test_qwen_draft_logits_match_speculators(tmp_path, family):
+    folder = save_hybrid(tmp_path, family)
+    llm = tiny_llm(folder, k=3, speculative=MTP, dtype="float32")
+    outputs, rounds = record_rounds(llm, PROMPTS, NARROW)
+    assert any(output.stats.accepted for output in outputs)
+
+    model = hybrid_model(family)
+    text_model = getattr(model.model, "language_model", model.model)
+    config = copy.deepcopy(text_model.config)
+    config._attn_implementation = "sdpa"
+    classes = oracle("speculators.models.mtp.model_definitions").mtp_model_classes
+    module = classes[config.model_type].first_layer_class(config)
+    tensors = (
+        oracle("speculators.convert.mtp.converter").MTPConverter().convert_to_state_dict(folder)
+    )
+    module.load_state_dict({k.removeprefix("mtp_layers.0."): v for k, v in tensors.items()})
+    for history, drafting in rounds.items():
+        states = text_model(torch.tensor([history[:-1]])).last_hidden_state
+        for index, actual in enumerate(drafting.logits):
+            tokens = torch.tensor([[*history[1:], *drafting.drafts[:index]]])
+            positions = torch.arange(tokens.shape[1])[None]
+            if family != "qwen3_next":  # the three sections of multimodal RoPE
+                positions = positions.expand(3, 1, -1)
+            angles = text_model.rotary_emb(states, positions)
+            state = module(states, text_model.embed_tokens(tokens), position_embeddings=angles)[
+                :, -1:
+            ]
+            torch.testing.assert_close(actual, model.lm_head(state)[0, 0], atol=1e-4, rtol=0)
+            states = torch.cat([states, state], dim=1)
 
 
 @pytest.mark.parametrize(
