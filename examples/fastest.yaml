@@ -11,3 +11,4 @@ speculative_config:
     model: heads/eagle3  # beside this file
     num_speculative_tokens: 5
     prompt_vocab_size: 192
+    min_confidence: 0.3  # on the CPU, a chain ends where the head is unsure

@@ -151,18 +151,29 @@ class DraftBatch:
         logits: LogitsOf,
         *,
         target_ids: torch.Tensor | None = None,
+        min_confidence: float = 0.0,
     ) -> Drafts:
         """Draft a level at a time from the roots' `states` [B, any width]: a chain, or a tree.
 
         `logits(states)` scores each node's children, and `advance(tokens, states, rows)` gives the
         chosen children's states from their parents'. Its `rows` hide all but a node's ancestors.
+
+        On the CPU a chain ends once its confidence, the product of each position's highest
+        probability, is below `min_confidence` on average over the batch.
         """
         if self._trees is not None:
             return self._trees.grow(states, advance, logits, target_ids)
-        drafts = self.sample(logits(states), target_ids=target_ids)
+        scores = logits(states)
+        drafts = self.sample(scores, target_ids=target_ids)
+        confidence = torch.ones(len(scores))
         for offset in range(self.k - 1):
+            if min_confidence and scores.is_cpu:  # a CUDA graph has a fixed length
+                confidence *= scores.softmax(1).amax(1)
+                if confidence.mean() < min_confidence:
+                    break
             states = advance(drafts.tokens[:, -1], states, self.rows(offset))
-            drafts = self.sample(logits(states), drafts, target_ids=target_ids)
+            scores = logits(states)
+            drafts = self.sample(scores, drafts, target_ids=target_ids)
         return drafts
 
 

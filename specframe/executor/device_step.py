@@ -98,12 +98,21 @@ class DeviceStep:
 
     def _draft(self) -> Drafts:
         with_probs = self.spec.sampler.needs_draft_probs and Features.RANDOM in self.shape.features
-        return self.spec.device_drafters.draft(
+        drafts = self.spec.device_drafters.draft(
             self._draft_backend(with_probs=with_probs),
             self.shape.num_drafts,
             self.draft_buffers,
             has_request_drafts=self.shape.has_request_drafts,
         )
+        can_shrink = drafts.tokens.is_cpu and not self.uses_graphs and self.prefill is None
+        return self._without_padding(drafts) if can_shrink else drafts
+
+    def _without_padding(self, drafts: Drafts) -> Drafts:
+        """Shrink this step to its longest chain: on the CPU, every row takes time."""
+        length = max(int((drafts.tokens >= 0).sum(1).max()), 1)
+        self.shape = self.shape._replace(num_drafts=length)
+        probs = None if drafts.probs is None else drafts.probs[:, :length].contiguous()
+        return Drafts(drafts.tokens[:, :length].contiguous(), probs=probs)
 
     def _forward_and_verify(self, drafts: Drafts) -> StepState:
         """Run the target on the drafts, accept those that pass, and append the new tokens."""

@@ -10,7 +10,7 @@ class Request:
     prompt_len: int
     max_len: int  # the length at which it must end
     page_hashes: list[bytes] = field(default_factory=list)  # its keys in the prefix cache
-    answer_snapshot: bytes | None = None  # the key of the latest snapshot within its output
+    answer_snapshot: bytes = b""  # the key of the latest snapshot within its output
     num_cached_tokens: int = 0  # how much of the prompt the prefix cache supplied
     # For prompt logprobs: the positions whose logits have not yet been read, and the top n of each.
     unscored: range = range(0)

@@ -39,6 +39,8 @@ def get_spec_metadata(config: Eagle3Config, target: Target) -> SpecMetadata:
         logging.getLogger("specframe").warning(
             "%s can draft every id, so prompt_vocab_size has no effect", config.model
         )
+    if config.min_confidence and target.device.type != "cpu":
+        logging.getLogger("specframe").info("min_confidence applies on the CPU only")
     return SpecMetadata(
         tapped_layers=layout.tapped_layers,
         kv_shapes=(layout.kv_shape,) * len(layout.prefixes),
@@ -54,7 +56,7 @@ def get_spec_resource_manager(config: Eagle3Config, target: Target) -> Eagle3Man
 
 @hookimpl
 def get_spec_drafter(config: Eagle3Config, context: DraftContext) -> Eagle3Drafter:
-    return Eagle3Drafter(context, read_layout(config, context.target), config.prompt_vocab_size)
+    return Eagle3Drafter(context, read_layout(config, context.target), config)
 
 
 @hookimpl

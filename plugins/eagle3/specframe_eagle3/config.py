@@ -9,6 +9,7 @@ class Eagle3Config(SpeculativeConfig):
     model: ModelName
     eagle3_one_model: bool = True
     prompt_vocab_size: int = Field(default=0, ge=0, le=4096)
+    min_confidence: float = Field(default=0.0, ge=0, le=1)
     # The next two override the head's config. Tapped layer i is the input of target layer i.
     tapped_layers: tuple[int, ...] | None = Field(
         default=None,

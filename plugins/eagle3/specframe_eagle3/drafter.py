@@ -16,6 +16,7 @@ from specframe import (
     RequestInfo,
     StepOutcome,
 )
+from specframe_eagle3.config import Eagle3Config
 from specframe_eagle3.layout import Layout
 from specframe_eagle3.prompt_vocab import PromptVocab
 
@@ -32,12 +33,13 @@ class Eagle3Manager(HiddenStateManager):
 
 
 class Eagle3Drafter(RecurrentDrafter):
-    def __init__(self, context: DraftContext, layout: Layout, prompt_vocab_size: int = 0) -> None:
+    def __init__(self, context: DraftContext, layout: Layout, config: Eagle3Config) -> None:
         width = layout.layer_config.hidden_size
         target = context.target.checkpoint
         super().__init__(context, width)
         load = context.layer_loader(layout.checkpoint, layout.layer_config)
         self._layout = layout
+        self._min_confidence = config.min_confidence
 
         aux_width = target.config.hidden_size
         fc_inputs = len(layout.tapped_layers) * aux_width
@@ -66,23 +68,27 @@ class Eagle3Drafter(RecurrentDrafter):
         load.refuse_unread("", unused=("t2d", "verifier_norm.weight", "verifier_lm_head.weight"))
 
         self._prompt_vocab = None
-        if prompt_vocab_size and is_reduced:
+        if config.prompt_vocab_size and is_reduced:
             assert self.target_ids is not None
             assert isinstance(context.resource_manager, Eagle3Manager)
             self._prompt_vocab = PromptVocab(
-                context, self._lm_head, self.target_ids, width=width, size=prompt_vocab_size
+                context, self._lm_head, self.target_ids, width=width, size=config.prompt_vocab_size
             )
             context.resource_manager.prompt_vocab = self._prompt_vocab
 
     def draft(self, batch: DraftBatch) -> Drafts:
-        if self._prompt_vocab is None:
+        if self._prompt_vocab is None and not self._min_confidence:
             return super().draft(batch)
-        lm_head, target_ids = self._prompt_vocab.for_batch(batch.slots)
+        lm_head = self._lm_head
+        target_ids = self.target_ids
+        if self._prompt_vocab is not None:
+            lm_head, target_ids = self._prompt_vocab.for_batch(batch.slots)
         return batch.grow(
             self.states.index_select(0, batch.slots),
             self.advance,
             lambda states: lm_head(self._before_lm_head(states)),
             target_ids=target_ids,
+            min_confidence=self._min_confidence,
         )
 
     def states_from_target(self, outcome: StepOutcome) -> torch.Tensor:

@@ -18,7 +18,7 @@ from support.heads import (
     oracle,
     record_rounds,
 )
-from support.models import VOCAB, ids, save_tiny_model, tiny_llm, tiny_model
+from support.models import VOCAB, count_rows, ids, save_tiny_model, tiny_llm, tiny_model
 
 DEPTH, WIDTH, DRAFT_VOCAB = 8, 32, 60
 USUAL_TAPS = [2, 4, 5]
@@ -306,6 +306,23 @@ def test_an_added_ids_logit_follows_the_heads_drift(target, tmp_path, caplog, si
     torch.testing.assert_close(added.sort().values, expected.sort().values, atol=0.01, rtol=0)
     tiny_llm(target, speculative=whole | {"prompt_vocab_size": 8})
     assert "prompt_vocab_size has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("acceptance", ["match", "rejection"])
+def test_an_unsure_chain_ends_early_and_takes_fewer_rows(target, tmp_path, acceptance):
+    head = save_head(tmp_path, random_head()) | {"min_confidence": 0.1, "acceptance": acceptance}
+    llm = tiny_llm(target, k=6, speculative=head)
+    rows = count_rows(llm)
+    params = replace(NARROW, max_tokens=30)
+    outputs, rounds = record_rounds(llm, PROMPTS[:1], params)
+    if acceptance == "match":
+        assert ids(outputs) == ids(tiny_llm(target).generate(PROMPTS[:1], params))
+    for drafting, num_rows in zip(rounds.values(), rows[1:], strict=True):
+        confidence = torch.stack(drafting.logits).softmax(1).amax(1).cumprod(0)
+        assert (confidence[:-1] >= 0.1).all()
+        assert confidence[-1] < 0.1 or len(confidence) == 6
+        assert num_rows == 1 + len(confidence)
+    assert len(set(rows[1:])) > 1
 
 
 @pytest.mark.parametrize("nodes", [None, 9])
