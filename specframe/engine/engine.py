@@ -160,6 +160,8 @@ class Engine:
             request = self._requests[admitted.request_id]
             self.runner.add_request(admitted, request.sampling, request.num_logprobs)
             self._notify("on_admit", request, admitted.slot)
+        if self.runner.batch.states is not None:
+            self.runner.batch.states.add_snapshots(scheduled.new_snapshots)
 
     def _needs_masks(self) -> bool:
         running = self.scheduler.running
@@ -220,7 +222,7 @@ class Engine:
             num_accepted = request.append(sampled)
             if sampled.tree is not None:
                 self._spec_stats.record_tree(sampled.tree, num_accepted)
-            elif sampled.drafter_index >= 0:  # or they were the request's own drafts
+            else:
                 self._spec_stats.record_chain(
                     drafter_index=sampled.drafter_index,
                     num_drafted=sampled.num_drafted,

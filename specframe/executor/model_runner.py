@@ -238,7 +238,7 @@ class ModelRunner:
     def _device_step(self, shape: StepShape, scheduled: SchedulerOutput) -> DeviceStep:
         """Uploads the slots and the prefill chunks."""
         make_step: Callable[..., DeviceStep] = DeviceStep
-        if shape.num_nodes:
+        if self._tree_resources is not None and shape.num_nodes:
             make_step = functools.partial(TreeStep, resources=self._tree_resources)
         prefill = None
         if scheduled.prefills or shape.prefill_size:

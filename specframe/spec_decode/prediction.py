@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from specframe.spec_decode.request_drafts import PREDICTION, RequestDraft
 
 # The chance that the next token is the predicted one, by evidence, before anything is learned.
-_PRIOR_CHANCES = (0.0, 0.05, 0.15, 0.4, 0.7, 0.85, 0.96)
+_PRIOR_CHANCES = (0.0, 0.05, 0.15, 0.35, 0.6, 0.75, 0.9)
 _FULL_EVIDENCE = len(_PRIOR_CHANCES) - 1
 _START_EVIDENCE = 4
 _PRIOR_WEIGHT = 6  # in tokens

@@ -20,9 +20,10 @@ MAX_REQUEST_DRAFT_ROWS = 320  # of a padded batch, which bounds its logits
 # Their drafter indices, which put them ahead of the whole cascade.
 PREDICTION = -1
 FORCED_TEXT = -2
+SOURCE_NAMES = {PREDICTION: "prediction", FORCED_TEXT: "grammar"}  # in the counters
 
 _MIN_SPEEDUP = 1.1
-_MIN_SPEEDUP_WITHOUT_OVERLAP = 1.5  # waiting for the latest tokens idles the GPU
+_MIN_SPEEDUP_WITHOUT_OVERLAP = 2.0  # waiting for the latest tokens idles the GPU
 _WINDOW_STEPS = 32
 
 

@@ -141,8 +141,9 @@ def test_the_length_suits_the_whole_batch_and_must_beat_the_cascade():
 
     assert (length(1, 1), length(1, 64), length(64, 64), length(200, 200)) == (31, 0, 4, 0)
     assert all(n * (1 + length(n, n)) <= MAX_REQUEST_DRAFT_ROWS for n in range(1, 257))
+    planner.record_cascade([0])
     assert length(1, 1, k=4, max_tokens=2) == 31
-    for _ in range(40):
+    for _ in range(10):
         planner.record_cascade([3])
     assert (length(1, 1, k=4, max_tokens=2), length(1, 1, k=4)) == (0, 31)
 
@@ -160,15 +161,16 @@ def test_a_prediction_needs_no_speculative_config(tiny, llm, options):
     assert_same_outputs(outputs, plain)
     assert [x.text for x in outputs[0].outputs] == [x.text for x in plain[0].outputs]
     assert outputs[0].stats.steps <= 15
-    assert llm.draft_counts() == {}
+    assert llm.draft_counts()["prediction"].num_accepted_tokens >= outputs[0].stats.accepted
 
 
 def test_a_stop_ends_the_request_inside_a_predicted_run(tiny, llm):
     text = plain_llm(tiny).generate(PROMPTS[:1], LETTERS)[0].text
-    params = replace(LETTERS, stop=text[12:16])
+    params = replace(LETTERS, stop=text[2:6])
     (output,) = llm.generate(PROMPTS[:1], replace(params, prediction=text))
     assert_same_outputs([output], plain_llm(tiny).generate(PROMPTS[:1], params))
-    assert (output.text, output.stats.steps, output.stats.accepted) == (text[:12], 2, 15)
+    assert (output.text, output.stats.steps, output.stats.accepted) == (text[:2], 2, 5)
+    assert output.stats.drafted > 5
 
 
 @pytest.mark.parametrize(
@@ -215,11 +217,13 @@ def test_steps_overlap_until_a_prediction_is_found_and_then_replay_one_graph(tin
     assert [shape.num_drafts for shape, _ in graphs if shape.num_drafts] == [31]
 
 
-def test_a_head_drafts_as_before_after_predicted_steps(tmp_path):
+def test_a_head_drafts_as_before_after_predicted_steps(tmp_path, monkeypatch):
+    # A text of two ids matches anywhere, and the head would never have its turn.
+    monkeypatch.setattr(PredictedText, "places_after", lambda *_, around: [])
     tokenizer = byte_tokenizer([])
     folder = save_tiny_model(tmp_path / "model", tokenizer=tokenizer)
     head = {"method": "eagle3", "model": save_untrained_head("eagle3", folder, tmp_path / "head")}
-    params = replace(NARROW, max_tokens=70)
+    params = replace(NARROW, max_tokens=40)
     llm = tiny_llm(folder, k=3, speculative=head)
     prediction = llm.generate(PROMPTS[:1], params)[0].text[:16]
     _, rounds = record_rounds(llm, PROMPTS[:1], replace(params, prediction=prediction))
@@ -236,6 +240,7 @@ def test_forced_text_takes_no_steps_of_its_own(tiny, llm):
     # The prefill, one up to each value's first letter, and one for the last value's rest.
     assert output.stats.steps == 5
     assert output.stats.drafted == output.stats.accepted
+    assert llm.draft_counts()["grammar"].num_accepted_tokens == output.stats.accepted
 
 
 class Fixed(Drafter):
