@@ -1,4 +1,4 @@
-"""The Llama-3.1-8B shape with random weights, for the benchmarks that time it."""
+"""Large models' shapes with random weights, for the benchmarks that time them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,9 +17,13 @@ EAGLE3 = {"method": "eagle3", "model": str(SHAPES / "llama-3.1-8b-eagle3")}
 
 
 def large_config(
-    speculative: Any = None, rate: float | None = None, **settings: Any
+    speculative: Any = None,
+    rate: float | None = None,
+    *,
+    shape: str = "llama-3.1-8b",
+    **settings: Any,
 ) -> BenchConfig:
-    settings = {"model": str(SHAPES / "llama-3.1-8b"), "load_format": "dummy"} | settings
+    settings = {"model": str(SHAPES / shape), "load_format": "dummy"} | settings
     loaded = load_settings(None, settings | {"speculative_config": speculative})
     return BenchConfig(settings=loaded, acceptance_rate=rate)
 

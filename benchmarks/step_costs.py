@@ -4,23 +4,17 @@ python benchmarks/step_costs.py
 """
 
 import functools
-import statistics
 import time
-from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from large_shape import EAGLE3, large_config, without_prefill
-from verification import microseconds
+from step_timing import bytes_per_ms, cublas_ms, step_ms, ttft_ms
 
 from specframe.bench.cases import BenchCase, build_cases
 from specframe.bench.options import BenchOptions
-from specframe.bench.workload import BenchRequest
 from specframe.contract.context import Target
-from specframe_kernels.decoder.gemm import gemm
 
-ROUNDS = 3
 OUTPUT_TOKENS = 24
 CONTEXT = 1024
 LONG_CONTEXT = 16384
@@ -44,38 +38,6 @@ def gemm_weights(target: Target) -> list[torch.Tensor]:
     return [*layer * config.num_hidden_layers, random(config.vocab_size, hidden_size)]
 
 
-def gemms_ms(target: Target) -> float:
-    """cuBLAS on one row, in one graph."""
-    calls = [functools.partial(F.linear, torch.randn_like(w[:1]), w) for w in gemm_weights(target)]
-    return microseconds(calls) * len(calls) / 1e3
-
-
-def bytes_per_ms() -> float:
-    """The faster of a copy and a GEMM, each over 1 GiB."""
-    source = torch.empty(2**17, 4096, dtype=torch.bfloat16, device="cuda").normal_()
-    copying = microseconds([functools.partial(torch.empty_like(source).copy_, source)]) / 2
-    reading = microseconds([functools.partial(gemm, source[:1], source, None)])
-    return source.nbytes / min(copying, reading) * 1e3
-
-
-def request_with(case: BenchCase, context: int) -> BenchRequest:
-    request = case.requests[0]
-    return replace(request, token_ids=request.token_ids[:context])
-
-
-def step_ms(cases: list[BenchCase], batch: int, context: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {case.name: [] for case in cases}
-    for case in cases * ROUNDS:
-        result = case.backend.run([request_with(case, context)] * batch)[-1]
-        times[case.name].append(1e3 * result.decode_seconds / result.decode_steps)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def ttft_ms(case: BenchCase, context: int) -> float:
-    wave = [request_with(case, context)]
-    return min(1e3 * case.backend.run(wave)[0].ttft_seconds for _ in range(2))
-
-
 def prepare() -> list[BenchCase]:
     settings: dict[str, Any] = {
         "max_model_len": 20000,
@@ -97,7 +59,7 @@ def measure(cases: list[BenchCase]) -> None:
     started = time.perf_counter()
     plain = cases[0]
     print(torch.cuda.get_device_name())
-    print(f"GEMMs alone: {gemms_ms(plain.target):.3f} ms")
+    print(f"GEMMs alone: {cublas_ms(gemm_weights(plain.target), num_rows=1):.3f} ms")
     with without_prefill(cases):
         for batch in BATCHES:
             for name, milliseconds in step_ms(cases, batch, CONTEXT).items():

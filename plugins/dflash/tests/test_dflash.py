@@ -341,7 +341,7 @@ def test_the_kernels_draft_as_the_reference_does(tmp_path):
 
 def test_more_drafts_than_the_block_has_are_lowered_with_a_warning(target, dspark, caplog):
     (output,) = tiny_llm(target, k=9, speculative=dspark).generate(PROMPTS[:1], NARROW)
-    assert 0 < output.stats.drafted <= 7 * (output.stats.steps - 1)
+    assert 0 < output.stats.drafted <= 5 * (output.stats.steps - 1)
     assert "drafts 5 tokens at most" in caplog.text
 
 
