@@ -1,10 +1,12 @@
 """Compile every kernel for sm_90 without a GPU, by calling the ops with launches turned off.
 
-Prints a JSON line for each: its name, shared memory, and whether it waits for its predecessor.
+The quantised GEMMs are compiled for sm_80 too. Prints a JSON line about each compiled kernel.
 """
 
 import dataclasses
 import json
+import math
+import re
 from types import SimpleNamespace
 
 import torch
@@ -23,12 +25,16 @@ from specframe_kernels.decoder import (
     indexing,
     kv_commit,
     pointwise,
+    quantized_weight,
     rotary,
     routing,
     token_table,
     tree_attention,
 )
-from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
+from specframe_kernels.decoder.paged_rows import PagedRows, RecurrentSlots, RowGroup
+from specframe_kernels.delta_net.gated_norm import gated_rms_norm
+from specframe_kernels.delta_net.operands import DeltaNetCache, DeltaNetWeights
+from specframe_kernels.delta_net.recurrence import delta_net
 from specframe_kernels.tree.candidates import gather_tree_candidates
 from specframe_kernels.tree.expansion import expand
 from specframe_kernels.tree.merging import MergedTrees, merge_proposals
@@ -41,12 +47,6 @@ COMPILED = []
 
 
 def compile_instead_of_launching():
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    )
-    triton.runtime.driver.set_active(driver)
     run = triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
@@ -54,7 +54,20 @@ def compile_instead_of_launching():
 
     triton.JITFunction.run = compile_only
     launch.TRITON_DEVICES = {"cpu"}
-    launch.supports_pdl = attention.is_hopper = lambda device: True
+
+
+def pretend_gpu(arch, shared_memory):
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,  # Triton remembers a target for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    launch.supports_pdl = attention.is_hopper = lambda device: arch >= 90
+    for module in (gemm, experts):
+        module.shared_memory_bytes = lambda device: shared_memory
+    gemm.choose_quantized_tiling.cache_clear()
+    experts.choose_tiling.cache_clear()
 
 
 def integers(*shape):
@@ -117,13 +130,14 @@ def call_decoder_ops():
         cache = torch.zeros(2, 2, 32, head_dim, dtype=dtype)
         norms = rotary.QKNorm(cache[:, 0, 0], 1e-6)
         qkv = torch.zeros(requests, 12, head_dim, dtype=dtype)
-        queries = rotary.rope_and_cache(qkv, rows, cache, torch.zeros(1), norms)
+        cos_sin = torch.zeros(1, 2, 32)  # of the larger head, only a part is rotated
+        queries = rotary.rope_and_cache(qkv, rows, cache, cos_sin, norms)
         attention.paged_attention(
             queries, rows, cache, 4096 if requests > 1 else None, softcap=50.0
         )
         block = group._replace(is_bidirectional=True, window_from_start=True)
         attention.paged_attention(queries, dataclasses.replace(rows, groups=(block,)), cache, 9)
-        rotary.rope_and_cache(qkv[:, :4], rows, cache, torch.zeros(1), norms)  # K and V alone
+        rotary.rope_and_cache(qkv[:, :4], rows, cache, cos_sin, norms)  # K and V alone
         tree = group._replace(ancestors=integers(requests).long())
         attention.paged_attention(queries, dataclasses.replace(rows, groups=(tree,)), cache)
     tree_attention._ancestors_and_positions(integers(1, 4), integers(1))
@@ -189,12 +203,82 @@ def call_expert_ops():
     experts.sum_experts(outputs, routes, rows, logits[:, 0])
 
 
+def call_delta_net_ops():
+    heads = 48
+    channels = (2 * 16 + heads) * 128
+    inputs = torch.zeros(4, channels + 2 * heads, dtype=torch.bfloat16)
+    cache = DeltaNetCache(
+        torch.zeros(2, heads, 128, 128), inputs.new_zeros(2, 6, 10336), integers(2)
+    )
+    weights = DeltaNetWeights(inputs.new_zeros(channels, 4), torch.zeros(heads), torch.zeros(heads))
+    rows = PagedRows(
+        integers(4), integers(4), (RowGroup(integers(2), 0, 4, 4),), integers(1, 8), 16
+    )
+    recurrent = RecurrentSlots(integers(1), integers(1), snapshots=integers(1, 8))
+    values = delta_net(inputs, dataclasses.replace(rows, recurrent=recurrent), cache, weights)
+    gated_rms_norm(values, inputs[:, : heads * 128], values[0, 0], 1e-6)
+    pointwise.sigmoid_gate(values, values)
+
+
+def quantized(bits, outputs, inputs, *, group_size, has_zeros=False):
+    """Four experts' matrices. With 8 bits and groups, the scales are in blocks."""
+    is_by_block = bits == 8 and group_size < inputs
+    shape = (4, inputs // group_size, outputs)
+    return quantized_weight.QuantizedWeight(
+        bits=bits,
+        outputs=outputs,
+        inputs=inputs,
+        group_size=group_size,
+        outputs_per_scale=128 if is_by_block else 1,
+        codes=integers(4, outputs // 8, 16),
+        scales=torch.zeros(shape, dtype=torch.float32 if is_by_block else torch.bfloat16),
+        zeros=torch.zeros(shape, dtype=torch.uint8) if has_zeros else None,
+    )
+
+
+def call_quantized_ops(arch):
+    """Each format meets a few of the tilings, since every pair would take minutes."""
+    rows = torch.zeros(2048, 1024, dtype=torch.bfloat16)
+    fp8_by_block = quantized(8, 4096, 1024, group_size=128)
+    fp8_by_channel = quantized(8, 16384, 1024, group_size=1024)
+    int4 = quantized(4, 4096, 1024, group_size=128)
+    int4_with_zeros = quantized(4, 4096, 1024, group_size=32, has_zeros=True)
+    gemm.gemm(rows[:64].half(), int4_with_zeros[0], None, gated=True)
+    experts._grouped_gemm(rows[:1], fp8_by_block, integers(1, 2), None, gated=True)
+    if arch == 90:
+        gemm.gemm(rows[:1], fp8_by_channel[0], None, gated=True)
+        gemm.gemm(rows, fp8_by_block[0], None)
+        gemm.gemm(rows[:1], int4[0], None)
+        tiles = routing.ExpertTiles(experts=integers(4), pairs=integers(4, 64))
+        experts._grouped_gemm(rows[:128], int4, integers(64, 2), tiles, gated=False)
+
+
+def describe(kernel):
+    facts = {
+        "name": kernel.name,
+        "arch": kernel.metadata.target.arch,
+        "shared": kernel.metadata.shared,
+        "waits": "griddepcontrol.wait" in kernel.asm["ptx"] and kernel.metadata.launch_pdl,
+    }
+    code = kernel.asm["ttgir"]
+    if "prmt.b32" in code:  # it unpacks quantised weights
+        loop = code[code.index("scf.for") : code.rindex("scf.yield")]
+        moved = re.findall(r"ttg\.(?:convert_layout|local_alloc|local_store) .*?<([\dx]+)x", loop)
+        facts["most_moved"] = max((math.prod(map(int, x.split("x"))) for x in moved), default=0)
+        facts["input_runs"] = sorted({int(x) for x in re.findall(r"kWidth = (\d+)", code)})
+    return facts
+
+
 if __name__ == "__main__":
     compile_instead_of_launching()
+    pretend_gpu(90, shared_memory=227 * 1024)
     call_sampling_ops()
     call_tree_ops()
     call_decoder_ops()
     call_expert_ops()
+    call_delta_net_ops()
+    call_quantized_ops(90)
+    pretend_gpu(80, shared_memory=99 * 1024)  # as on sm_86 and sm_89, which have the least
+    call_quantized_ops(80)
     for kernel in COMPILED:
-        waits = "griddepcontrol.wait" in kernel.asm["ptx"] and kernel.metadata.launch_pdl
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "waits": waits}))
+        print(json.dumps(describe(kernel)))

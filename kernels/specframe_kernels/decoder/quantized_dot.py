@@ -4,10 +4,10 @@ A weight is rounded to the rows' dtype and then multiplied as in the 16-bit GEMM
 under every tiling. The weights are the left operand, the only one that Hopper's tensor cores take
 from registers.
 
-Two habits of Triton's compiler shape this code, and tests/kernels/test_compilation.py checks that
-they hold. It unpacks in the tensor cores' layout only if every input of the unpacking is a load or
-a constant, and else takes the result through shared memory. And after a `tl.join` it regroups the
-inputs of small tiles, which changes their rounding, so words are broadcast and never joined.
+Two habits of Triton's compiler shape this code. It unpacks in the tensor cores' layout only if
+every input of the unpacking is a load or a constant, and else takes the result through shared
+memory. And after a `tl.join` it regroups the inputs of small tiles, which changes their rounding,
+so words are broadcast and never joined. tests/kernels/test_compilation.py looks for both effects.
 """
 
 import math
