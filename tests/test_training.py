@@ -148,7 +148,7 @@ def test_checkpoints_log_the_loss_and_the_acceptance_by_position(target, tmp_pat
     logged = re.findall(r"loss=([\d.]+) .* accepted_by_position='(.*)'", caplog.text)
     assert len(logged) == 4
     assert float(logged[-1][0]) < float(logged[0][0])
-    assert len(logged[-1][1].split()) == 7
+    assert len(logged[-1][1].split()) == 5
 
 
 @pytest.mark.parametrize("method", ["eagle3", "mtp", "dflash", "dspark"])
