@@ -2,8 +2,8 @@
 
 python benchmarks/mixture_costs.py
 
-The prompts differ, so that the rows choose experts independently. The useless drafter's acceptance
-is simulated.
+The prompts differ, so that the rows choose experts independently. A random MTP module is useless as
+it is. Forcing an acceptance rate would fold the tokens into a few ids, which share their experts.
 """
 
 from typing import Any
@@ -23,8 +23,8 @@ MTP = {"method": "mtp", "num_speculative_tokens": 3}
 def prepare(**settings: Any) -> list[BenchCase]:
     settings |= {"shape": "qwen3-30b-a3b", "max_model_len": 2048}
     configs = {
-        "3 drafts": large_config(MTP | {"adaptive": False}, 0.0, **settings),
-        "a useless drafter, adaptive": large_config(MTP, 0.0, **settings),
+        "3 drafts": large_config(MTP | {"adaptive": False}, **settings),
+        "a useless drafter, adaptive": large_config(MTP, **settings),
     }
     options = BenchOptions(context=CONTEXT, sample=max(BATCHES), concurrency=list(BATCHES))
     return build_cases(configs, options)
