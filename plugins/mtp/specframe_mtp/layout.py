@@ -101,6 +101,7 @@ def _module_prefixes(checkpoint: Checkpoint, naming: Naming, depth: int) -> tupl
         return tuple(itertools.islice(prefixes, count))
 
     def is_present(prefix: str) -> bool:
-        return f"{prefix}.{naming.projection}.weight" in checkpoint.tensor_shapes
+        module = f"{prefix}.{naming.projection}."  # in INT4 it has no tensor named `weight`
+        return any(name.startswith(module) for name in checkpoint.tensor_shapes)
 
     return tuple(itertools.takewhile(is_present, prefixes))

@@ -28,6 +28,7 @@ from support.models import (
     tiny_llm,
     tiny_model,
 )
+from support.quantized import read_checkpoint, save_quantized, write_checkpoint
 
 DEPTH, WIDTH = 2, 32
 DEEPSEEK_NAMES = ("enorm", "hnorm", "shared_head.norm", "eh_proj")
@@ -214,6 +215,23 @@ def test_fp8_weights_are_scaled_by_block(tiny, tmp_path):
         record_rounds(tiny_llm(tiny, speculative=h), PROMPTS, NARROW)[1] for h in heads
     )
     assert all(torch.equal(first[key].logits[0], second[key].logits[0]) for key in first)
+
+
+@pytest.mark.parametrize("layout", ["compressed int4", "gptq"])
+def test_an_int4_module_drafts_as_its_twin_would(tmp_path, layout):
+    source = save_tiny_model(tmp_path / "source", intermediate_size=64, head_dim=8)
+    tensors, config = read_checkpoint(source)
+    layer = {k: v.clone() for k, v in tensors.items() if k.startswith("model.layers.1.")}
+    tensors |= random_module(tmp_path, "llama", "model.layers.2", DEEPSEEK_NAMES, 1)
+    tensors |= {name.replace("layers.1", "layers.2"): value for name, value in layer.items()}
+    write_checkpoint(source, tensors, config | {"num_nextn_predict_layers": 1})
+    ours, twin = (
+        record_rounds(tiny_llm(folder, speculative=MTP), PROMPTS[:1], NARROW)[1]
+        for folder in save_quantized(source, tmp_path, layout)
+    )
+    assert ours.keys() == twin.keys() != set()
+    for key in ours:
+        torch.testing.assert_close(ours[key].logits, twin[key].logits)
 
 
 def test_a_llama_head_may_have_qkv_biases_and_any_number_of_heads(tiny, tmp_path):
