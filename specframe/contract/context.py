@@ -9,6 +9,7 @@ from specframe.contract.metadata import SpecMetadata
 from specframe.contract.resources import ResourceManager
 from specframe.core.cache_spec import CacheSpec
 from specframe.model_loader.checkpoint import Checkpoint
+from specframe.model_loader.quantization import check_head
 from specframe.models.base import CausalModel
 from specframe.models.layer_loader import LayerLoader
 from specframe.models.registry import cache_specs_of, check_supported, load_model
@@ -27,14 +28,13 @@ class Target:
 
     def open_head(self, name: str) -> Checkpoint:
         """A draft head's files. Its weights are random if the target's are."""
-        own = self.checkpoint
-        return Checkpoint(
-            name, random_weights=own.random_weights, trust_remote_code=own.trust_remote_code
-        )
+        checkpoint = self._open(name)
+        check_head(checkpoint)
+        return checkpoint
 
     def open_model(self, name: str) -> Checkpoint:
         """Another causal model's files, for `DraftContext.load_model`. Raises if it cannot run."""
-        checkpoint = self.open_head(name)
+        checkpoint = self._open(name)
         check_supported(checkpoint)
         return checkpoint
 
@@ -42,6 +42,12 @@ class Target:
     def cache_specs_of(checkpoint: Checkpoint) -> tuple[CacheSpec, ...]:
         """The `SpecMetadata.kv_shapes` of such a model, with any recurrent layers among them."""
         return cache_specs_of(checkpoint.config)
+
+    def _open(self, name: str) -> Checkpoint:
+        own = self.checkpoint
+        return Checkpoint(
+            name, random_weights=own.random_weights, trust_remote_code=own.trust_remote_code
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

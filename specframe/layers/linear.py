@@ -66,7 +66,7 @@ class QuantizedMethod(LinearMethod):
         self._bias = bias
 
     def apply(self, rows: torch.Tensor) -> torch.Tensor:
-        if rows.ndim != 2 or rows.requires_grad:
+        if rows.ndim != 2 or rows.requires_grad:  # as when a head is trained through the LM head
             return F.linear(rows, self._weight.dequantize(rows.dtype), self._bias)
         return gemm(rows, self._weight, self._bias)
 

@@ -88,8 +88,12 @@ class ParameterLoader:
             experts = [self._expert(f"{prefix}.{x}", outputs, inputs) for x in range(num_experts)]
             weight = self._stack(prefix, experts)
         elif scheme := self._scheme_at_load:
-            matrices = self.weights.take(stacked, shape)
-            weight = self._stack(prefix, [quantize(x, scheme, self.device) for x in matrices])
+            experts = []
+            for matrix in self.weights.take(stacked, shape):
+                parts = matrix.split(list(outputs.values()))
+                rounded = [quantize(part, scheme, self.device) for part in parts]
+                experts.append(self._join(prefix, outputs, rounded))
+            weight = self._stack(prefix, experts)
         else:
             weight = self.tensor(stacked, *shape)
         self.linear_bytes += weight.nbytes
@@ -123,6 +127,10 @@ class ParameterLoader:
 
     def _expert(self, prefix: str, outputs: Mapping[str, int], inputs: int) -> Weight:
         parts = [self._matrix(f"{prefix}.{name}", size, inputs) for name, size in outputs.items()]
+        return self._join(prefix, outputs, parts)
+
+    def _join(self, prefix: str, outputs: Mapping[str, int], parts: Sequence[Weight]) -> Weight:
+        """One expert's matrices. The gated GEMM needs the gate to end with a whole band."""
         weight, *others = _merged(parts)
         if others:
             raise SpecframeError(

@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 from specframe.errors import SpecframeError
 from specframe.model_loader.checkpoint import Checkpoint
 
+# A module that has one of these tensors is quantised.
+INT4_TENSORS = ("weight_packed", "qweight")
+MARKING_TENSORS = (*INT4_TENSORS, "weight_scale", "weight_scale_inv")
 _GROUP_SIZE_MULTIPLE = 16
 
 
@@ -36,7 +39,7 @@ def stored_schemes(checkpoint: Checkpoint) -> list[Scheme]:
     if not config:
         return []
     try:
-        schemes = _parse(config)
+        return _parse(config)
     except _Unsupported as feature:
         raise SpecframeError(
             f"the quantization_config of {checkpoint.name} uses {feature}, which is not supported; "
@@ -47,7 +50,17 @@ def stored_schemes(checkpoint: Checkpoint) -> list[Scheme]:
         raise SpecframeError(
             f"cannot read the quantization_config of {checkpoint.name}: {cause}"
         ) from None
-    return schemes
+
+
+def check_head(checkpoint: Checkpoint) -> None:
+    """Raise if a draft head is quantised in a way that we cannot run.
+
+    Its tensors decide, since a 16-bit head may carry a copy of any target's config.
+    """
+    if not _quantization_config(checkpoint):
+        return
+    if any(name.rpartition(".")[2] in MARKING_TENSORS for name in checkpoint.tensor_shapes):
+        stored_schemes(checkpoint)
 
 
 def scheme_at_load(checkpoint: Checkpoint) -> Scheme | None:
@@ -109,8 +122,13 @@ def _fp8_scheme(config: Mapping[str, Any]) -> Scheme:
 
 def _gptq_scheme(config: Mapping[str, Any]) -> Scheme:
     _require(config, "bits", 4)
-    layout = _require(config, "checkpoint_format", "gptq", "gptq_v2")
+    layout = _require(config, _layout_key(config, "checkpoint_format"), "gptq", "gptq_v2")
     group_size = _group_size(config.get("group_size", 128))
+    # A pattern that starts with "-:" only keeps its modules in 16 bits.
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        for key in ("bits", "group_size"):
+            if not pattern.startswith("-:") and changes.get(key) not in (None, config.get(key)):
+                raise _Unsupported(f"{key}: {changes[key]} for some modules (dynamic)")
     # With static groups, or a single one, the order in which inputs were rounded leaves no trace.
     if config.get("desc_act") and group_size and not config.get("static_groups"):
         _refuse_activation_order("desc_act: true")
@@ -125,10 +143,15 @@ def _gptq_scheme(config: Mapping[str, Any]) -> Scheme:
 
 def _awq_scheme(config: Mapping[str, Any]) -> Scheme:
     _require(config, "bits", 4)
-    _require(config, "version", "gemm", "GEMM")
+    _require(config, _layout_key(config, "version"), "gemm", "GEMM")
     _require(config, "zero_point", True)
     group_size = _group_size(config.get("group_size", 128))
     return Scheme(method="awq", bits=4, group_size=group_size, has_zeros=True)
+
+
+def _layout_key(config: Mapping[str, Any], older_key: str) -> str:
+    """transformers 5 calls it `format`, and lets the older key win."""
+    return older_key if config.get(older_key) else "format"
 
 
 def _compressed_tensors_schemes(config: Mapping[str, Any]) -> list[Scheme]:

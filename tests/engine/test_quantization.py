@@ -1,6 +1,7 @@
 """Quantised checkpoints, against transformers on their dequantised twins."""
 
 import json
+import shutil
 import weakref
 from pathlib import Path
 
@@ -18,7 +19,14 @@ from specframe.models.registry import load_model
 from support.agreement import assert_logprobs_match, assert_reproducible_in_bf16
 from support.drafters import Oracle
 from support.hybrids import save_hybrid
-from support.models import NATIVE_MIXTURES, ids, random_prompts, save_tiny_model, tiny_llm
+from support.models import (
+    NATIVE_MIXTURES,
+    ids,
+    random_prompts,
+    save_tiny_model,
+    tiny_llm,
+    tiny_model,
+)
 from support.quantized import (
     INT4,
     LAYOUTS,
@@ -182,9 +190,10 @@ class LiveBytes(TorchDispatchMode):
 @pytest.mark.parametrize("layout", ["fp8 by block", "compressed int4", "gptq", "awq"])
 def test_memory_stays_near_the_checkpoints_size_while_loading(tmp_path, monkeypatch, layout):
     monkeypatch.setattr(slabs, "_SLAB_WEIGHTS", 2**14)
-    sizes = {"hidden_size": 256, "intermediate_size": 896, "tie_word_embeddings": True}
-    source = save_tiny_model(tmp_path / "source", **sizes)
-    tensors, _ = read_checkpoint(save_quantized(source, tmp_path, layout)[0])
+    # The LM head is larger than a layer, as in most real models.
+    sizes = {"hidden_size": 256, "intermediate_size": 448, "vocab_size": 3072}
+    source = save_tiny_model(tmp_path / "source", **sizes, tie_word_embeddings=False)
+    tensors, _ = read_checkpoint(save_quantized(source, tmp_path, layout, ("_proj", "lm_head"))[0])
     # The source's own tensors are float32.
     size = sum(x.nbytes for name, x in tensors.items() if "g_idx" not in name)
     size -= tensors["model.embed_tokens.weight"].nbytes // 2
@@ -223,7 +232,9 @@ def test_the_memory_check_counts_experts_and_never_overestimates(tmp_path, famil
         ({"quant_method": "gptq", "bits": 3}, "bits: 3"),
         ({"quant_method": "gptq", "desc_act": True}, r"activation order \(desc_act"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format: marlin"),
+        (LAYOUTS["gptq"][0] | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, r"bits: 8 .* \(dynamic\)"),
         ({"quant_method": "awq", "version": "gemv"}, "version: gemv"),
+        ({"quant_method": "awq", "format": "llm-awq"}, "format: llm-awq"),
         ({"quant_method": "awq", "group_size": 24}, "group size of 24"),
         (
             compressed_tensors(
@@ -242,6 +253,25 @@ def test_another_scheme_is_refused_by_name_before_weights_load(tmp_path, dense, 
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
     with pytest.raises(SpecframeError, match=message):
         tiny_llm(tmp_path)
+
+
+def test_a_heads_scheme_is_refused_before_the_targets_weights_load(tmp_path, dense):
+    target = tmp_path / "target"
+    target.mkdir()
+    shutil.copy(Path(dense, "config.json"), target)
+    config = {"quantization_config": {"quant_method": "modelopt"}}
+    for name, message in [("fc.weight_scale", "'modelopt'"), ("fc.weight", "has no MTP head")]:
+        head = write_checkpoint(tmp_path, {name: torch.ones(1)}, config)
+        with pytest.raises(SpecframeError, match=message):
+            tiny_llm(target, speculative={"method": "mtp", "model": head})
+
+
+def test_packed_weights_need_a_quantization_config(tmp_path, dense):
+    folder, _ = save_quantized(dense, tmp_path, "gptq", (DOWN,))
+    tensors, config = read_checkpoint(folder)
+    del config["quantization_config"]
+    with pytest.raises(SpecframeError, match=f"{DOWN} of .* has no quantization_config"):
+        tiny_llm(write_checkpoint(folder, tensors, config))
 
 
 def test_gguf_is_refused_by_name(tmp_path):
@@ -311,6 +341,13 @@ def test_gptqs_further_tensors_are_checked(tmp_path, dense):
 def test_experts_that_are_stored_in_different_ways_are_refused(tmp_path, mixture, module, message):
     with pytest.raises(SpecframeError, match=message):
         tiny_llm(save_quantized(mixture, tmp_path, "awq", (module,))[0])
+
+
+def test_stacked_experts_whose_gate_ends_within_a_band_are_not_rounded(tmp_path):
+    options = NATIVE_MIXTURES["qwen3_moe"] | {"moe_intermediate_size": 12}
+    tiny_model("qwen3_moe", **options).save_pretrained(tmp_path, save_original_format=False)
+    with pytest.raises(SpecframeError, match="a multiple of 8 outputs"):
+        tiny_llm(tmp_path, quantization="fp8")
 
 
 @pytest.mark.gpu

@@ -46,9 +46,9 @@ def _fp8_block(weight, suffix="weight_scale_inv"):
     return {"weight": codes, suffix: scales}, values
 
 
-def _fp8_tensor(weight):
+def _fp8_tensor(weight, suffix="weight_scale", unused="input_scale"):
     codes, scales, values = fp8(weight, weight.shape)
-    return {"weight": codes, "weight_scale": scales[0, 0], "input_scale": torch.ones(())}, values
+    return {"weight": codes, suffix: scales[0, 0], unused: torch.ones(())}, values
 
 
 def _fp8_channel(weight):
@@ -83,10 +83,15 @@ def compressed_tensors(layout, **weights):
 _FP8 = {"type": "float", "num_bits": 8}
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": GROUP}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": False}
+_GPTQ["dynamic"] = {"-:lm_head": {}, "+:.*mlp.*": {"bits": 4}}  # neither changes the layout
 # Each layout's quantization_config, and a function from a weight to (its tensors, their values).
 LAYOUTS = {
     "fp8 by block": ({"quant_method": "fp8", "weight_block_size": BLOCK}, _fp8_block),
     "fp8 by tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, _fp8_tensor),
+    "fp8 by tensor, from transformers": (
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        lambda weight: _fp8_tensor(weight, "weight_scale_inv", "activation_scale"),
+    ),
     "compressed fp8 by channel": (
         compressed_tensors("float-quantized", **_FP8, strategy="channel"),
         _fp8_channel,
@@ -104,7 +109,7 @@ LAYOUTS = {
         lambda weight: _pack_quantized(weight, symmetric=False),
     ),
     "gptq": (_GPTQ, lambda weight: _gptq(weight, offset=1)),
-    "gptq_v2": (_GPTQ | {"checkpoint_format": "gptq_v2"}, lambda weight: _gptq(weight, offset=0)),
+    "gptq_v2": (_GPTQ | {"format": "gptq_v2"}, lambda weight: _gptq(weight, offset=0)),
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"}, _awq),
 }
 

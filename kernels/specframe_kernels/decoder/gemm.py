@@ -92,6 +92,7 @@ def gemm(
     """`rows` [T, K] times contiguous `weight` [N, K], as [T, N].
 
     If `gated`, the result's halves are a gate and a value, and [T, N / 2] is silu(gate) * value.
+    Each half of a quantised weight must then be whole bands.
     With `keeps_float32`, the sums are not rounded to 16 bits.
     """
     dtype = torch.promote_types(rows.dtype, torch.float32) if keeps_float32 else rows.dtype

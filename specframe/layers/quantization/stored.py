@@ -12,21 +12,22 @@ import torch
 from specframe.core.math_utils import cdiv
 from specframe.errors import SpecframeError
 from specframe.layers.quantization.slabs import slabs
-from specframe.model_loader.quantization import FP8_BY_BLOCK, Scheme
+from specframe.model_loader.quantization import FP8_BY_BLOCK, INT4_TENSORS, MARKING_TENSORS, Scheme
 from specframe.model_loader.weights import Weights
 from specframe_kernels.decoder.quantized_weight import (
     BAND_OUTPUTS,
+    TILE_INPUTS,
     QuantizedWeight,
     pack_codes,
     pad_columns,
 )
 
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "output_scale", "activation_scale")
 
 
 def is_quantized(weights: Weights, module: str) -> bool:
-    marks = ("weight_packed", "qweight", "weight_scale", "weight_scale_inv")
-    if any(f"{module}.{mark}" in weights.shapes for mark in marks):
+    if any(f"{module}.{mark}" in weights.shapes for mark in MARKING_TENSORS):
         return True
     name = f"{module}.weight"
     return name in weights.shapes and weights.mapped(name).element_size() == 1
@@ -43,6 +44,11 @@ class StoredModule:
     device: torch.device
 
     def read(self, schemes: Sequence[Scheme]) -> QuantizedWeight:
+        if not schemes and any(map(self._has, INT4_TENSORS)):
+            raise SpecframeError(
+                f"{self.name} of {self.weights.model} is packed, and its config.json has no "
+                "quantization_config that says how"
+            )
         # Draft heads come with DeepSeek's FP8 tensors and a config that does not mention them.
         scheme = max(schemes or [FP8_BY_BLOCK], key=self._likeness)
         if scheme.bits == 8:
@@ -68,14 +74,17 @@ class StoredModule:
         """`weight` [N, K] times a scale for each block, for each output, or for all."""
         codes = self._tensor("weight", (self.outputs, self.inputs), torch.float8_e4m3fn)
         is_block = scheme.method == "fp8" and scheme.group_size is not None
-        suffix = "weight_scale_inv" if is_block else "weight_scale"  # a factor, despite its name
+        # A factor, despite its name. transformers calls a whole matrix's scale so too.
+        suffix = "weight_scale_inv" if is_block or self._has("weight_scale_inv") else "weight_scale"
         shape = self._scale_shape(scheme)
         stored_shape = self.weights.shapes.get(f"{self.name}.{suffix}")
         is_scalar = shape == (1, 1) and stored_shape in ((), (1,))
         scales = self._tensor(suffix, stored_shape if is_scalar else shape, *_SCALE_DTYPES)
-        return self._assemble(
-            scheme, lambda rows: codes[rows].view(torch.uint8), scales.view(shape).T
-        )
+
+        def codes_of(rows: slice) -> torch.Tensor:
+            return codes[rows].to(self.device).view(torch.uint8)
+
+        return self._assemble(scheme, codes_of, scales.view(shape).T)
 
     def _read_pack_quantized(self, scheme: Scheme) -> QuantizedWeight:
         """Codes [N, K / 8], scales [N, G] and zeros [N / 8, G]."""
@@ -87,7 +96,11 @@ class StoredModule:
         if scheme.has_zeros:
             zero_shape = (cdiv(self.outputs, 8), shape[1])
             zeros = _nibbles(self._tensor("weight_zero_point", zero_shape, torch.int32).T)
-        return self._assemble(scheme, lambda rows: _nibbles(packed[rows]), scales.T, zeros)
+
+        def codes_of(rows: slice) -> torch.Tensor:
+            return _nibbles(packed[rows].to(self.device))
+
+        return self._assemble(scheme, codes_of, scales.T, zeros)
 
     def _read_gptq(self, scheme: Scheme) -> QuantizedWeight:
         """Codes [K / 8, N], scales [G, N] and zeros [G, N / 8]."""
@@ -95,7 +108,11 @@ class StoredModule:
         packed = self._tensor("qweight", (cdiv(self.inputs, 8), self.outputs), torch.int32)
         scales, packed_zeros = self._scales_and_packed_zeros(scheme)
         zeros = (_nibbles(packed_zeros) + scheme.zero_offset) & 15
-        return self._assemble(scheme, lambda rows: _nibbles(packed[:, rows].T), scales, zeros)
+
+        def codes_of(rows: slice) -> torch.Tensor:
+            return _nibbles(packed[:, rows].to(self.device).T)
+
+        return self._assemble(scheme, codes_of, scales, zeros)
 
     def _read_awq(self, scheme: Scheme) -> QuantizedWeight:
         """Codes [K, N / 8], scales [G, N] and zeros [G, N / 8]."""
@@ -103,7 +120,7 @@ class StoredModule:
         scales, packed_zeros = self._scales_and_packed_zeros(scheme)
 
         def codes_of(rows: slice) -> torch.Tensor:
-            return _awq_nibbles(packed[:, rows.start // 8 : cdiv(rows.stop, 8)]).T
+            return _awq_nibbles(packed[:, rows.start // 8 : cdiv(rows.stop, 8)].to(self.device)).T
 
         return self._assemble(scheme, codes_of, scales, _awq_nibbles(packed_zeros))
 
@@ -121,20 +138,26 @@ class StoredModule:
         scales: torch.Tensor,
         zeros: torch.Tensor | None = None,
     ) -> QuantizedWeight:
-        """`codes_of` gives some outputs' codes [n, K], a byte each. The rest are [G, N]."""
-        parts = [
-            pack_codes(codes_of(rows)[:, : self.inputs], scheme.bits)
-            for rows in slabs(self.outputs, self.inputs, BAND_OUTPUTS)
-        ]
+        """`codes_of` gives some outputs' codes [n, K] on the device, a byte each.
+
+        The rest are [G, N]. A quantised LM head is larger than a layer, so the codes are never on
+        the device twice.
+        """
+        band_words = cdiv(self.inputs, TILE_INPUTS) * TILE_INPUTS * BAND_OUTPUTS * scheme.bits // 32
+        num_bands = cdiv(self.outputs, BAND_OUTPUTS)
+        codes = torch.empty(num_bands, band_words, dtype=torch.int32, device=self.device)
+        for rows in slabs(self.outputs, self.inputs, BAND_OUTPUTS):
+            bands = slice(rows.start // BAND_OUTPUTS, cdiv(rows.stop, BAND_OUTPUTS))
+            codes[bands] = pack_codes(codes_of(rows)[:, : self.inputs], scheme.bits)
         return QuantizedWeight(
             bits=scheme.bits,
             outputs=self.outputs,
             inputs=self.inputs,
             group_size=scheme.group_size or self.inputs,
             outputs_per_scale=scheme.outputs_per_scale or self.outputs,
-            codes=torch.cat(parts),
-            scales=pad_columns(scales),
-            zeros=None if zeros is None else pad_columns(zeros[:, : self.outputs]),
+            codes=codes,
+            scales=pad_columns(scales).to(self.device),
+            zeros=None if zeros is None else pad_columns(zeros[:, : self.outputs]).to(self.device),
         )
 
     def _scale_shape(self, scheme: Scheme) -> tuple[int, int]:
@@ -156,7 +179,7 @@ class StoredModule:
 
     def _skip_unused_tensors(self) -> None:
         # Activations are not quantised, so their scales have no use.
-        for suffix in ("input_scale", "input_zero_point", "weight_shape"):
+        for suffix in (*_ACTIVATION_TENSORS, "weight_shape"):
             self.weights.unread.discard(f"{self.name}.{suffix}")
         # Some quantisers write these as zeros where a model has none.
         for name in (f"{self.name}.bias", f"{self.name}.weight_zero_point"):
@@ -167,7 +190,7 @@ class StoredModule:
         return f"{self.name}.{suffix}" in self.weights.shapes
 
     def _tensor(self, suffix: str, shape: Sequence[int], *dtypes: torch.dtype) -> torch.Tensor:
-        """On the device, in its stored dtype."""
+        """Mapped from its file, in its stored dtype."""
         name = f"{self.name}.{suffix}"
         tensor = self.weights.take(name, shape)
         if tensor.dtype not in dtypes:
@@ -175,7 +198,7 @@ class StoredModule:
                 f"{name} of {self.weights.model} has dtype {tensor.dtype}, "
                 f"and its quantization calls for {' or '.join(map(str, dtypes))}"
             )
-        return tensor.to(self.device)
+        return tensor
 
 
 def _nibbles(words: torch.Tensor) -> torch.Tensor:
