@@ -58,12 +58,13 @@ class QuantizedWeight:
         bands = self.codes[start // BAND_OUTPUTS : math.ceil(stop / BAND_OUTPUTS)]
         codes = unpack_codes(bands, self.bits)[: stop - start]
         num_groups = len(self.scales)
-        codes = F.pad(codes, (0, num_groups * self.group_size - codes.shape[1]))
+        if excess := codes.shape[1] - num_groups * self.group_size:
+            codes = F.pad(codes, (0, -excess))
         codes = codes.unflatten(1, (num_groups, self.group_size))
         columns = torch.arange(start, stop, device=codes.device) // self.outputs_per_scale
         exact = torch.promote_types(dtype, torch.float32)
         if self.bits == 8:
-            values = codes.view(torch.float8_e4m3fn).to(exact)
+            values = _e4m3_values(codes, exact)
         else:
             values = codes.to(exact)
             values -= INT4_MIDPOINT if self.zeros is None else self.zeros.T[columns, :, None]
@@ -72,6 +73,15 @@ class QuantizedWeight:
 
 
 Weight = torch.Tensor | QuantizedWeight
+
+
+def _e4m3_values(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """torch's own conversion takes 20 times as long on the CPU.
+
+    With a clear bit after its sign, a code is the float16 for its value / 256.
+    """
+    bits = codes.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).to(dtype).mul_(256)
 
 
 def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
