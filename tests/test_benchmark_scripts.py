@@ -2,16 +2,19 @@
 
 import asyncio
 import importlib
+import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 
 from specframe import Checkpoint, SamplingParams
 from specframe.bench.cases import build_cases
 from specframe.bench.options import BenchOptions
 from support.heads import save_untrained_head
+from support.live_bytes import LiveBytes
 from support.models import tiny_llm
 from support.servers import write_config
 
@@ -62,6 +65,18 @@ def test_step_costs_without_prefill(script, tiny):
     assert step_costs.ttft_ms(cases[0], context=20) > 0
     shapes = [tuple(weight.shape) for weight in step_costs.gemm_weights(cases[0].target)]
     assert shapes == [(64, 32), (32, 32), (96, 32), (32, 48)] * 2 + [(300, 32)]
+
+
+def test_quantized_memory(script, monkeypatch, capsys):
+    live = LiveBytes()
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: setattr(live, "peak", 0))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: live.now)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: live.peak)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 8}
+    with live:
+        script("quantized_memory").measure_all(torch.device("cpu"), **sizes)
+    ratios = [float(x) for x in re.findall(r"\(([\d.]+)x\)", capsys.readouterr().out)]
+    assert ratios == pytest.approx([1, 0.5, 1, 1, 1, 1], abs=0.05)
 
 
 def test_same_text(script, prompts, config, monkeypatch, capsys):

@@ -2,14 +2,11 @@
 
 import json
 import shutil
-import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from specframe import Checkpoint, SamplingParams, SpecframeError
 from specframe.layers.linear import QuantizedMethod, SplitMethod, UnquantizedMethod
@@ -19,6 +16,7 @@ from specframe.models.registry import load_model
 from support.agreement import assert_logprobs_match, assert_reproducible_in_bf16
 from support.drafters import Oracle
 from support.hybrids import save_hybrid
+from support.live_bytes import LiveBytes
 from support.models import (
     NATIVE_MIXTURES,
     ids,
@@ -163,28 +161,6 @@ def test_random_weights_are_rounded_to_the_scheme(dense, settings, bits):
     identity = torch.eye(SIZES["intermediate_size"], dtype=torch.float64)
     error = (rounded(identity) - plain(identity)).norm() / plain(identity).norm()
     assert 0.01 < error < (0.04 if bits == 8 else 0.12)
-
-
-class LiveBytes(TorchDispatchMode):
-    """The bytes of the tensors that torch's operators have made and that are still alive."""
-
-    def __init__(self):
-        super().__init__()
-        self.now = 0
-        self.peak = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        given = {x.untyped_storage().data_ptr() for x in tree_leaves(args) if torch.is_tensor(x)}
-        result = func(*args, **kwargs or {})
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
-            if storage.data_ptr() not in given and func is not torch.ops.aten.set_.source_Storage:
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, num_bytes):
-        self.now += num_bytes
-        self.peak = max(self.peak, self.now)
 
 
 @pytest.mark.parametrize("layout", ["fp8 by block", "compressed int4", "gptq", "awq"])
