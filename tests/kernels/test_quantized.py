@@ -3,8 +3,9 @@ import dataclasses
 import pytest
 import torch
 
+from specframe_kernels.decoder import gemm as gemm_module
 from specframe_kernels.decoder.experts import apply_experts
-from specframe_kernels.decoder.gemm import gemm
+from specframe_kernels.decoder.gemm import choose_quantized_tiling, gemm
 from specframe_kernels.decoder.quantized_weight import (
     QuantizedWeight,
     concat_weights,
@@ -87,6 +88,16 @@ def test_the_gemm_multiplies_by_the_values(
     assert_near(gemm(rows, weight, bias, gated=gated), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_tiling_for_long_prefills_multiplies_by_the_values(monkeypatch, dtype):
+    tiling = choose_quantized_tiling(8192, 4096, 4, torch.device(TRITON.device))
+    monkeypatch.setattr(gemm_module, "choose_quantized_tiling", lambda *sizes: tiling)
+    weight, values = random_weight("int4 with zeros", 144, 200)
+    rows = torch.randn(260, 200).to(TRITON.device, dtype)
+    with TRITON.active():
+        assert_near(gemm(rows, weight, None), rows.double() @ values.T)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_code_is_dequantized_exactly(format):
     weight, _ = random_weight(format, 32, 64)
@@ -99,7 +110,7 @@ def test_each_code_is_dequantized_exactly(format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("num_rows", [2, 19])
+@pytest.mark.parametrize("num_rows", [2, 19, 30])  # unsorted, and in tiles of 32 and of 64
 def test_the_experts_multiply_by_the_values(backend, format, num_rows):
     weights = []
     values = []

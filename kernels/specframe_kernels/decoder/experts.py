@@ -14,7 +14,13 @@ from specframe_kernels.decoder.gemm import dot_rows, gemm
 from specframe_kernels.decoder.quantized_dot import dot_quantized, weight_arguments
 from specframe_kernels.decoder.quantized_weight import QuantizedWeight, Weight
 from specframe_kernels.decoder.routing import ExpertTiles, Routes, sort_into_tiles
-from specframe_kernels.decoder.tiles import Tiling, fit_stages, store_outputs, weight_rows_of
+from specframe_kernels.decoder.tiles import (
+    Tiling,
+    fit_stages,
+    store_outputs,
+    weight_rows_of,
+    with_whole_tiles,
+)
 from specframe_kernels.launch import (
     Pointer,
     Scalar,
@@ -92,6 +98,8 @@ def _grouped_gemm(
     num_tiles, height = (num_pairs, _MAX_UNSORTED_ROWS) if tiles is None else tiles.pairs.shape
     bits = weight.bits if isinstance(weight, QuantizedWeight) else 16
     tiling = choose_tiling(height, num_tiles, bits, rows.device)
+    if isinstance(weight, QuantizedWeight):
+        tiling = with_whole_tiles(tiling, rows.element_size())
     depth = tiling.inputs * 2 // rows.element_size()
     out = rows.new_empty(num_pairs, outputs // 2 if gated else outputs)
     launch(

@@ -15,7 +15,13 @@ import triton.language as tl
 from specframe_kernels.decoder.pointwise import silu_and_mul
 from specframe_kernels.decoder.quantized_dot import dot_quantized, prefetch_codes, weight_arguments
 from specframe_kernels.decoder.quantized_weight import BAND_OUTPUTS, QuantizedWeight, Weight
-from specframe_kernels.decoder.tiles import Tiling, fit_stages, store_outputs, weight_rows_of
+from specframe_kernels.decoder.tiles import (
+    Tiling,
+    fit_stages,
+    store_outputs,
+    weight_rows_of,
+    with_whole_tiles,
+)
 from specframe_kernels.launch import (
     Pointer,
     Scalar,
@@ -104,6 +110,7 @@ def gemm(
     out = rows.new_empty(num_rows, outputs // 2 if gated else outputs, dtype=dtype)
     if isinstance(weight, QuantizedWeight):
         tiling = choose_quantized_tiling(num_rows, outputs, weight.bits, rows.device)
+        tiling = with_whole_tiles(tiling, rows.element_size())
     else:
         tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
     depth = tiling.inputs * 2 // rows.element_size()

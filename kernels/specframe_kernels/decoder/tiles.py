@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from specframe_kernels.decoder.quantized_weight import TILE_INPUTS
 from specframe_kernels.launch import Pointer, Scalar, Tile
 
 
@@ -22,6 +23,14 @@ def fit_stages(tiling: Tiling, weight_bits: int, shared_memory: int) -> Tiling:
     if weight_bits < 16:  # a word of scale and one of zero for each 16 inputs, at most
         stage_bytes += tiling.outputs * tiling.inputs // 2
     return tiling._replace(stages=min(tiling.stages, shared_memory // stage_bytes))
+
+
+def with_whole_tiles(tiling: Tiling, element_size: int) -> Tiling:
+    """A step over quantised weights reads whole tiles of codes, and float32 rows halve a step."""
+    if tiling.inputs * 2 // element_size >= TILE_INPUTS:
+        return tiling
+    # The rest shrinks, so that the longer step fits in any card's shared memory.
+    return tiling._replace(rows=min(tiling.rows, 128), outputs=64, inputs=2 * TILE_INPUTS, stages=2)
 
 
 @triton.jit
