@@ -54,6 +54,7 @@ def compile_instead_of_launching():
 
     triton.JITFunction.run = compile_only
     launch.TRITON_DEVICES = {"cpu"}
+    pretend_gpu(90, shared_memory=227 * 1024)
 
 
 def pretend_gpu(arch, shared_memory):
@@ -271,7 +272,6 @@ def describe(kernel):
 
 if __name__ == "__main__":
     compile_instead_of_launching()
-    pretend_gpu(90, shared_memory=227 * 1024)
     call_sampling_ops()
     call_tree_ops()
     call_decoder_ops()

@@ -26,7 +26,7 @@ def imitate_card(capability):
     launch.supports_pdl = lambda device: capability >= 90
     for module in (attention, gemm):
         module.shared_memory_bytes = lambda device: SHARED_MEMORY[capability]
-    gemm._choose_tiling.cache_clear()
+    gemm.choose_tiling.cache_clear()
 
 
 def call_ops(dtype, head_dim):
