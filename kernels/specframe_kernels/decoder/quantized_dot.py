@@ -175,12 +175,13 @@ def _dequantize(
     tiny power of two, `UNIT`, for which the scale makes up.
     """
     IS_BF16: tl.constexpr = tl.bfloat16 == DTYPE
+    FP8_UNIT: tl.constexpr = 2.0**-120 if IS_BF16 else 2.0**-8
+    INT4_UNIT: tl.constexpr = 2.0**-6 if IS_BF16 else 2.0**-9
+    UNIT: tl.constexpr = FP8_UNIT if BITS == 8 else INT4_UNIT
     if BITS == 8:
-        UNIT: tl.constexpr = 2.0**-120 if IS_BF16 else 2.0**-8
         codes = _shift_and_mask(codes, 4 if IS_BF16 else 7, 0x87F0 if IS_BF16 else 0xBF80)
     values = codes.to(tl.bfloat16 if IS_BF16 else tl.float16, bitcast=True).to(DTYPE)
     if BITS == 4:  # a subnormal number, times the largest power of two
-        UNIT: tl.constexpr = 2.0**-6 if IS_BF16 else 2.0**-9
         gain = tl.full(values.shape, 2.0**127 if IS_BF16 else 2.0**15, DTYPE)
         values = _fma(values, gain, _spread((zero * -UNIT).to(DTYPE), SPAN))
     return _fma(

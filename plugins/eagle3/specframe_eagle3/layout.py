@@ -26,7 +26,6 @@ _OPTIONAL_KEYS = (
     "sliding_window",
     "use_sliding_window",
     "max_window_layers",
-    "quantization_config",
 )
 # Options that change the computation, with the one value of each that we implement.
 _FIXED_OPTIONS = {

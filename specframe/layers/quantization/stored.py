@@ -77,7 +77,7 @@ class StoredModule:
         # A factor, despite its name. transformers calls a whole matrix's scale so too.
         suffix = "weight_scale_inv" if is_block or self._has("weight_scale_inv") else "weight_scale"
         shape = self._scale_shape(scheme)
-        stored_shape = self.weights.shapes.get(f"{self.name}.{suffix}")
+        stored_shape = self.weights.shapes.get(f"{self.name}.{suffix}", shape)
         is_scalar = shape == (1, 1) and stored_shape in ((), (1,))
         scales = self._tensor(suffix, stored_shape if is_scalar else shape, *_SCALE_DTYPES)
 
