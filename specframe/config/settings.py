@@ -43,6 +43,8 @@ class Settings(BaseModel):
         default=16, ge=1, le=2**16, validation_alias=AliasChoices("page_size", "block_size")
     )
     num_pages: int | None = Field(default=None, ge=1)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    tensor_parallel_size: int = 1
     enforce_eager: bool = False
     reproducible: bool = False
     enable_prefix_caching: bool = True
@@ -75,6 +77,14 @@ class Settings(BaseModel):
     @classmethod
     def _accept_json(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("tensor_parallel_size")
+    @classmethod
+    def _refuse_several_ranks(cls, size: int) -> int:
+        """vLLM's scripts often spell out the default."""
+        if size != 1:
+            raise ValueError("it can only be 1, since a model runs on one device")
+        return size
 
     @field_validator("chat_template")
     @classmethod

@@ -19,6 +19,7 @@ from specframe.executor.cuda_graphs import CudaGraphBackend, GraphBackend, Graph
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.device import device_context
 from specframe.executor.input_batch import InputBatch, padded_max_len
+from specframe.executor.memory_budget import MemoryBudget
 from specframe.executor.model_runner import ModelRunner
 from specframe.executor.timing import Clock
 from specframe.layers.recurrent_cache import affordable_drafts
@@ -107,6 +108,7 @@ def _build(
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
 
     # All weights and buffers come before the KV cache, which takes the memory that is left.
+    memory = MemoryBudget(target, settings.gpu_memory_utilization)
     model = loaded.model or load_model(
         checkpoint,
         target.dtype,
@@ -143,6 +145,7 @@ def _build(
         batch=batch,
         cache_specs=[model.cache_specs, *draft_cache_specs],
         target_kv=loaded.kv_layers,
+        memory=memory,
     )
     pages = caches.pages
 

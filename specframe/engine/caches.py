@@ -1,5 +1,6 @@
 """Sizing and allocating every layer's cache, from what the layers declare."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,8 @@ from specframe.contract.context import Target
 from specframe.core.cache_spec import CacheSpec, KVShape, RecurrentShape
 from specframe.engine.target import token_budget
 from specframe.executor.input_batch import InputBatch
-from specframe.executor.kv_cache import (
-    allocate_kv_cache,
-    available_bytes,
-    default_num_pages,
-    max_evictable_pages,
-)
+from specframe.executor.kv_cache import allocate_kv_cache, default_num_pages, max_evictable_pages
+from specframe.executor.memory_budget import MemoryBudget
 from specframe.executor.recurrent_states import RecurrentStates, size_state_pool
 from specframe.logs import log
 from specframe.scheduler.page_allocator import PageAllocator
@@ -39,6 +36,7 @@ def allocate_caches(
     batch: InputBatch,
     cache_specs: Sequence[Sequence[CacheSpec]],
     target_kv: list[torch.Tensor],
+    memory: MemoryBudget,
 ) -> Caches:
     """`cache_specs` has the target's, then each drafter's. They all share one page table.
 
@@ -47,10 +45,20 @@ def allocate_caches(
     page_size = settings.page_size
     max_tree_rows = batch.max_num_seqs * (1 + spec.largest_tree.num_nodes)
     max_decode_rows = max(batch.max_chain_rows, max_tree_rows)
-    budget = token_budget(settings, target.device)
+    available_bytes = functools.partial(
+        memory.cache_bytes,
+        token_budget=token_budget(settings, target.device),
+        max_decode_rows=max_decode_rows,
+    )
     caches_prefixes = _caches_prefixes(settings, spec)
     kv_shapes = [[each for each in specs if isinstance(each, KVShape)] for specs in cache_specs]
     recurrent_shapes = [x for specs in cache_specs for x in specs if isinstance(x, RecurrentShape)]
+
+    if settings.gpu_memory_utilization is not None:
+        if target.device.type != "cuda":
+            log.warning("gpu_memory_utilization has no effect on the CPU")
+        elif settings.num_pages:
+            log.warning("num_pages sizes the KV cache, and gpu_memory_utilization does not")
 
     max_num_seqs = batch.max_num_seqs
     state_layers = []
@@ -59,7 +67,7 @@ def allocate_caches(
         size = size_state_pool(
             target,
             recurrent_shapes,
-            available_bytes=available_bytes(target, budget, max_decode_rows),
+            available_bytes=available_bytes(),
             max_drafts=batch.max_query_len - 1,
             with_snapshots=caches_prefixes,
         )
@@ -81,7 +89,7 @@ def allocate_caches(
     num_pages = settings.num_pages or default_num_pages(
         target,
         [shape for shapes in kv_shapes for shape in shapes],
-        available_bytes=available_bytes(target, budget, max_decode_rows),
+        available_bytes=available_bytes(),
         page_size=page_size,
         max_num_seqs=settings.max_num_seqs,
         lookahead=spec.device_drafters.lookahead.num_rows(spec.largest_tree.num_nodes),

@@ -8,24 +8,8 @@ from specframe.contract.context import Target
 from specframe.core.cache_spec import KVShape
 from specframe.core.math_utils import cdiv
 from specframe.errors import SpecframeError
-from specframe.executor.device import total_memory
-from specframe.model_loader.checkpoint import mlp_size_of
 
-_GPU_MEMORY_SHARE = 0.85  # of what is free
-_MIN_GPU_MEMORY_SHARE = 0.25
-_CPU_MEMORY_SHARE = 0.25  # reserved only: the system commits a page when it is first written
 _CPU_CACHED_TOKENS = 32768  # or a full context: on the CPU, a cached page is memory in use
-
-
-def available_bytes(target: Target, token_budget: int, max_decode_rows: int) -> float:
-    """What caches may still take, beside one step's activations."""
-    if target.device.type != "cuda":
-        return total_memory(target.device) * _CPU_MEMORY_SHARE
-    torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(target.device)
-    activations = _activation_bytes(target, token_budget, max_decode_rows)
-    # A small card gets a pool all the same: with few pages, few requests run at once.
-    return max(free * _GPU_MEMORY_SHARE - activations, free * _MIN_GPU_MEMORY_SHARE)
 
 
 def default_num_pages(
@@ -67,12 +51,3 @@ def allocate_kv_cache(
     for layer in layers:
         layer[:, :, :page_size] = 0
     return layers
-
-
-def _activation_bytes(target: Target, num_rows: int, max_decode_rows: int) -> int:
-    """A generous bound on the largest step's activations, logits and sampler temporaries."""
-    config = target.checkpoint.config
-    mlp_size = mlp_size_of(config) or 4 * config.hidden_size
-    activations = num_rows * (4 * mlp_size + 16 * config.hidden_size)
-    sampled_rows = min(max_decode_rows, num_rows)
-    return activations * target.dtype.itemsize + sampled_rows * config.vocab_size * 24

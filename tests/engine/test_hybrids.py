@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specframe import SamplingParams, SpecframeError
-from specframe.executor import kv_cache
+from specframe.executor import memory_budget
 from support.drafters import Oracle, TreeOracle
 from support.graphs import WITH_GRAPHS
 from support.heads import NARROW, drafting_checker, record_rounds, save_untrained_head
@@ -147,7 +147,7 @@ def test_scarce_memory_limits_the_batch_and_the_snapshots(hybrid, monkeypatch, c
     plain = tiny_llm(hybrid).generate(PROMPTS, SEEDED)
     layers = tiny_llm(hybrid)._engine.runner.kv_layers
     request_bytes = sum(layer[0].nbytes for layer in layers if layer.ndim == 2)
-    monkeypatch.setattr(kv_cache, "total_memory", lambda device: 4 * 6.5 * request_bytes)
+    monkeypatch.setattr(memory_budget, "total_memory", lambda device: 4 * 6.5 * request_bytes)
     llm = tiny_llm(hybrid, page_size=2, num_pages=200)
     assert llm._engine.max_num_seqs == 3
     assert "the memory for recurrent states limits the batch" in caplog.text

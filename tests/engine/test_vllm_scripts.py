@@ -10,11 +10,13 @@ import transformers
 
 from specframe import LLM, Checkpoint, SamplingParams, SpecframeError
 from specframe.config.settings import load_settings
+from specframe.executor.memory_budget import MemoryBudget
 from support.drafters import Oracle, TreeOracle
 from support.models import EOS, byte_tokenizer, ids, tiny_llm
 from support.replies import USER, preferring
 from support.solo import assert_same_outputs, plain_llm
 
+GIB = 2**30
 TOKENIZER = byte_tokenizer()
 X, Y, Z = TOKENIZER.encode("xyz")
 SEEDED = SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
@@ -146,6 +148,8 @@ def test_a_tokenizer_and_a_template_may_lie_beside_the_config(tiny, tmp_path):
         ({"tool_call_parser": "mistral"}, "tool_call_parser: Input should be 'hermes'"),
         ({"hf_overrides": {"model_type": "gpt2"}}, "cannot change model_type"),
         ({"block_size": 4, "page_size": 4}, "are one setting"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization: .* less than or equal to 1"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size: it can only be 1"),
     ],
 )
 def test_bad_settings_are_named(tiny, settings, message):
@@ -179,6 +183,28 @@ def test_settings_without_effect_get_a_warning(tiny, caplog):
     checkpoint = Checkpoint(tiny, revision="v2", hf_overrides={"eos_token_id": 5, "rms_eps": 1})
     assert checkpoint.eos_token_ids == {5, EOS}
     assert ("rms_eps" in caplog.text, "revision has no effect" in caplog.text) == (True, True)
+
+
+def test_a_scripts_gpu_settings_also_run_on_the_cpu(tiny, caplog):
+    tiny_llm(tiny, gpu_memory_utilization=0.5, tensor_parallel_size=1)
+    assert "gpu_memory_utilization has no effect on the CPU" in caplog.text
+
+
+def test_gpu_memory_utilization_bounds_all_that_the_engine_takes(tiny, monkeypatch):
+    """On a card of 80 GiB, where this process already holds 20 and another one 10."""
+    reserved = [20 * GIB]
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: sum(reserved))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 * GIB - sum(reserved), 80 * GIB))
+    target = mock.Mock(checkpoint=Checkpoint(tiny), device=torch.device("cuda"), dtype=torch.half)
+    with pytest.raises(SpecframeError, match=r"asks for 72.0 GiB, and cuda has 50.0 GiB free"):
+        MemoryBudget(target, 0.9)
+    default, half, tenth = (MemoryBudget(target, share) for share in (None, 0.5, 0.1))
+    reserved.append(16 * GIB)  # the weights
+    step = {"token_budget": 8, "max_decode_rows": 8}
+    assert 23.99 < half.cache_bytes(**step) / GIB < 24
+    assert default.cache_bytes(**step) / GIB == pytest.approx(0.85 * 34, abs=0.01)
+    with pytest.raises(SpecframeError, match=r"allows 8.0 GiB, .* beside 16.0 GiB of weights"):
+        tenth.cache_bytes(**step)
 
 
 def test_a_revision_holds_for_the_config_and_the_weights(tiny, monkeypatch):

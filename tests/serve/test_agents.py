@@ -285,7 +285,7 @@ def test_every_engine_setting_is_a_flag(run, monkeypatch):
         (["a", "--model", "b"], "give the model once"),
         (["--method", "ngram", "--speculative-config", "{}"], "give either"),
         (["--allowed-origins", "http://localhost:3000/"], "with no path"),
-        (["--gpu-memory-utilization", "0.9"], "--gpu-memory-utilization"),
+        (["--swap-space", "4"], "--swap-space"),
     ],
 )
 def test_bad_flags_are_named(run, flags, message):
