@@ -1,13 +1,11 @@
 """From a caller's prompt and sampling parameters to a request."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from specframe.config.settings import Settings
 from specframe.core.chat_options import ChatOptions
@@ -17,16 +15,13 @@ from specframe.engine.detokenizer import Detokenizer
 from specframe.engine.output_processor import OutputProcessor
 from specframe.engine.parsers.reply import ReplyFormat, ReplyParser
 from specframe.engine.request import EngineRequest
+from specframe.engine.request_grammars import RequestGrammars
 from specframe.engine.stop_rules import StopRules
 from specframe.engine.tokenization import Tokenization
 from specframe.errors import ContextLengthError, PromptError, SpecframeError
 from specframe.model_loader.checkpoint import Checkpoint
-from specframe.sampling.grammar_source import GrammarSource
 from specframe.sampling.token_filter import TokenFilter
 from specframe.spec_decode.prediction import PredictedText, Prediction
-
-if TYPE_CHECKING:
-    from specframe.sampling.grammar_compiler import CompiledGrammar, GrammarCompiler
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -47,6 +42,7 @@ class InputProcessor:
         self.max_model_len = max_model_len
         self.tokenization = Tokenization(checkpoint)
         self.renderer = ChatRenderer(checkpoint=checkpoint)
+        self._grammars = RequestGrammars(checkpoint, self.tokenization)
         self._seeds: random.Random = random.SystemRandom()
         self._request_ids = itertools.count()
         # A batch's prompts often share their sampling parameters.
@@ -109,7 +105,7 @@ class InputProcessor:
     def _build_requests(self, prompt: EncodedPrompt, params: SamplingParams) -> list[EngineRequest]:
         self._validate_params(params)
         prompt_len = len(prompt.token_ids)
-        compiled = self._compile_grammar(prompt.reply_format, params)
+        compiled = self._grammars.compile(prompt.reply_format, params)
         token_filter = self._token_filter(params)
         predicted_text = self._predicted_text(params.prediction)
         rules = StopRules.from_params(
@@ -180,27 +176,6 @@ class InputProcessor:
         decode = functools.partial(self.tokenization.decode, hidden_ids=hidden_ids)
         drops_space = prompt.is_new_message and not constraints(params)
         return Detokenizer(decode, [] if drops_space else prompt.token_ids)
-
-    def _compile_grammar(
-        self, reply_format: ReplyFormat, params: SamplingParams
-    ) -> CompiledGrammar | None:
-        answer = constraints(params)
-        reply = reply_format.grammar(constrains_answer=bool(answer))
-        if reply is None and not answer:
-            return None
-        source = GrammarSource(
-            answer=answer,
-            reply=reply,
-            has_tools=reply_format.tool_format is not None,
-            text_token_ids=self.tokenization.marker_ids(reply_format.markers if reply else ()),
-        )
-        return self._grammar_compiler.compile(source)
-
-    @functools.cached_property
-    def _grammar_compiler(self) -> GrammarCompiler:
-        from specframe.sampling.grammar_compiler import GrammarCompiler
-
-        return GrammarCompiler(self.checkpoint)
 
     def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
         if params.allowed_token_ids is None and not params.bad_words:

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from specframe.core.math_utils import cdiv
 from specframe.errors import SpecframeError
 from specframe.model_loader.checkpoint import Checkpoint
-from specframe.sampling.grammar_source import ANSWER, JSON_STYLE, GrammarSource
+from specframe.sampling.grammar_source import ANSWER, JSON_STYLE, GrammarError, GrammarSource
 from specframe.sampling.token_bytes import byte_view, with_literal_text
 
 # Every mask costs time for each byte that the grammar forces next, and all requests wait for it.
@@ -52,9 +52,7 @@ class CompiledGrammar:
         except ValueError as error:
             problem = str(error)
         if problem:
-            options = source.options
-            message = f"invalid {' or '.join(options)}: {problem.strip()}"
-            raise SpecframeError(message, param=options[0])
+            raise GrammarError.of(source, problem.strip())
 
     def new_matcher(self) -> LLMatcher:
         """One with a lexer of its own."""

@@ -1,7 +1,9 @@
 """What a request's grammar is compiled from."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+from specframe.errors import SpecframeError
 
 ANSWER = "answer"  # the name by which a reply's grammar refers to the answer's
 # With free whitespace a small model can pad until it runs out of tokens.
@@ -22,3 +24,15 @@ class GrammarSource:
     def options(self) -> list[str]:
         """The request's options that it comes from."""
         return [*self.answer, *(["tools"] if self.has_tools else [])]
+
+
+class GrammarError(SpecframeError):
+    """llguidance refused a grammar. `problem` is its reason."""
+
+    problem = ""
+
+    @classmethod
+    def of(cls, source: GrammarSource, problem: str) -> Self:
+        error = cls(f"invalid {' or '.join(source.options)}: {problem}", param=source.options[0])
+        error.problem = problem
+        return error

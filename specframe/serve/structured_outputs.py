@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from specframe.core.lark import lark_literal
 from specframe.errors import first_line
 from specframe.serve import options as limits
 from specframe.serve.strict_body import StrictModel
@@ -79,7 +80,7 @@ class StructuredOutputs(StrictModel):
 
     def sampling_options(self) -> dict[str, Any]:
         if self.choice is not None:
-            literals = (json.dumps(text, ensure_ascii=False) for text in self.choice)
+            literals = map(lark_literal, self.choice)
             return {"grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"}
         schema = _ANY_OBJECT if self.json_object else self.json_schema
         options = {"json_schema": schema, "regex": self.regex, "grammar": self.grammar}

@@ -9,6 +9,7 @@ import pytest
 
 from specframe import DraftTree, SamplingParams, SpecframeError
 from specframe.core.chat_options import ChatOptions
+from specframe.engine.parsers.registry import TOOL_FORMATS
 from support.drafters import Oracle, Scripted, TreeOracle
 from support.models import EOS, tiny_llm
 from support.replies import (
@@ -172,6 +173,33 @@ def test_under_auto_a_call_stands_beside_a_schema_or_free_text(llm, parser, call
     assert not accepts(f"<think>a</think>\n\n{call.replace('1', '2')}")
 
 
+@pytest.mark.parametrize("parser", PARSERS)
+@pytest.mark.parametrize(
+    ("items", "keyword"),
+    [
+        ({"type": "string", "format": "path"}, "path"),
+        ({"type": ["string", "array"], "uniqueItems": True}, "uniqueItems"),
+        ({"oneOf": [{"maxLength": 1}, {"maxLength": 2}]}, "oneOf"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_enforce(llm, parser, items, keyword):
+    def accepts(value):
+        call = TOOL_FORMATS[parser].write("f", {"x": value})
+        arguments = {"tool_choice": "required", "chat_template": template(parser)}
+        return grammar_accepts(llm, call, tools=tools, **arguments)
+
+    tools = [CLOCK, tool("f", ["x"], x={"type": "array", "items": items})]
+    assert (accepts(["a"]), accepts(1)) == (True, False)
+    tools[1]["function"]["strict"] = True
+    with pytest.raises(SpecframeError, match=rf"tools: the parameters of 'f': .*{keyword}"):
+        accepts(["a"])
+
+
+def test_a_bad_schema_beside_good_tools_takes_the_blame(llm):
+    with pytest.raises(SpecframeError, match=r"^invalid json_schema: "):
+        llm.stream(USER, SamplingParams(json_schema={"type": 1}), tools=TOOLS)
+
+
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
@@ -179,6 +207,9 @@ def test_under_auto_a_call_stands_beside_a_schema_or_free_text(llm, parser, call
         ({"type": "string", "minLength": 2, "maxLength": 3}, "é€\n", "abcd"),
         ({"type": "string", "pattern": r"^\d/[a-c]"}, "1/bz", "z1/b"),
         ({"enum": ['a"b', 2]}, 'a"b', "3"),
+        ({"const": "a\x7f"}, "a\x7f", "a"),
+        ({"const": {"$ref": "#/a"}}, '{"$ref": "#/a"}', "{}"),
+        ({"properties": {"enum": {"$ref": "#"}}, "type": "object"}, '{"enum": {"x": {}}}', "1"),
         ({"type": ["integer", "null"]}, "null", "x"),
         ({"type": "array", "items": {"$ref": "#"}}, '[{"x": []}]', "[1]"),
     ],

@@ -30,7 +30,7 @@ class HermesFormat(TaggedFormat):
         return _parse_call(body, self.tools)
 
     def _body_grammar(self) -> str:
-        return f"body: {_call_rule(self.tools, 'arguments')}"
+        return f"body: {_call_rule(self, 'arguments')}"
 
 
 class Llama3JsonFormat(ToolFormat):
@@ -59,7 +59,7 @@ class Llama3JsonFormat(ToolFormat):
     def grammar(self, *, parallel: bool) -> str:
         """Always one call, since Llama's templates refuse a message that has more."""
         rules = [
-            f"calls: {_call_rule(self.tools, 'parameters')}",
+            f"calls: {_call_rule(self, 'parameters')}",
             r"free_reply: calls | /\s*[^{\s](?s:.*)/",
         ]
         return "\n".join(rules)
@@ -81,10 +81,10 @@ def _parse_call(text: str, tools: Mapping[str, Tool]) -> FunctionCall | None:
     return FunctionCall(name=name, arguments=arguments)
 
 
-def _call_rule(tools: Mapping[str, Tool], key: str) -> str:
+def _call_rule(tool_format: ToolFormat, key: str) -> str:
     """`key` is the format's word for the arguments."""
     calls = []
-    for index, tool in enumerate(tools.values()):
+    for index, tool in enumerate(tool_format.tools.values()):
         pointer = f"#/anyOf/{index}/properties/{key}"
         arguments = relocated(without_extra_properties(tool.parameters), pointer)
         call = {
@@ -94,4 +94,4 @@ def _call_rule(tools: Mapping[str, Tool], key: str) -> str:
             "additionalProperties": False,
         }
         calls.append(call)
-    return json_rule({"anyOf": calls})
+    return json_rule({"anyOf": calls}, is_strict=tool_format.is_strict)

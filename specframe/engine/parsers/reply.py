@@ -60,7 +60,7 @@ class ReplyFormat:
             answer = "calls"
         elif constrains_answer:
             answer = f"(calls | @{ANSWER})" if tools else f"@{ANSWER}"
-        elif tools and any(tool.is_strict for tool in tools.tools.values()):
+        elif tools and tools.is_strict:
             answer = "free_reply"
         else:
             return None

@@ -27,6 +27,8 @@ _OPENING_KEYWORDS = {
     "anyOf",
     "oneOf",
 }
+_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_LITERAL_KEYWORDS = {"const", "enum"}  # their values are data, even with a `$ref` in them
 _MAX_ALTERNATIVES = 1024  # nested unions multiply
 
 
@@ -34,9 +36,17 @@ def json_type(value: object) -> str:
     return _JSON_TYPES[type(value)]
 
 
-def json_rule(schema: Schema) -> str:
+def with_options(schema: Schema, *, is_strict: bool) -> Schema:
+    """Unless it is strict, llguidance passes over what it cannot enforce, such as `uniqueItems`.
+
+    Agent frameworks derive such keywords from ordinary types, and OpenAI's API takes them.
+    """
+    return {**schema, "x-guidance": JSON_STYLE | {"lenient": not is_strict}}
+
+
+def json_rule(schema: Schema, *, is_strict: bool) -> str:
     """The body of a Lark rule that matches the schema."""
-    return f"%json {json.dumps({**schema, 'x-guidance': JSON_STYLE})}"
+    return f"%json {json.dumps(with_options(schema, is_strict=is_strict))}"
 
 
 def without_extra_properties(schema: Schema) -> Schema:
@@ -67,7 +77,12 @@ def relocated(schema: Any, pointer: str) -> Any:
         return [relocated(each, pointer) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    copy = {key: relocated(value, pointer) for key, value in schema.items()}
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            copy[key] = {name: relocated(each, pointer) for name, each in value.items()}
+        elif key not in _LITERAL_KEYWORDS:
+            copy[key] = relocated(value, pointer)
     reference = schema.get("$ref")
     if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):
         copy["$ref"] = pointer + reference[1:]

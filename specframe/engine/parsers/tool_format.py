@@ -20,6 +20,7 @@ class ToolFormat(ABC):
 
     def __init__(self, tools: Mapping[str, Tool]) -> None:
         self.tools = tools
+        self.is_strict = any(tool.is_strict for tool in tools.values())  # they share one grammar
 
     @abstractmethod
     def find_end(self, text: str, num_searched: int) -> int | None:

@@ -65,7 +65,7 @@ class Qwen3CoderFormat(TaggedFormat):
         return FunctionCall(name=name, arguments="{" + ", ".join(pairs) + "}")
 
     def _body_grammar(self) -> str:
-        return xml_body_grammar(self.tools)
+        return xml_body_grammar(self.tools, is_strict=self.is_strict)
 
 
 def _parameter_types(root: Schema) -> dict[str, list[object]]:

@@ -1,9 +1,9 @@
 """The grammar of a call in the XML form. Its strings are bare, so `%json` cannot match them."""
 
-import json
 import re
 from collections.abc import Mapping
 
+from specframe.core.lark import lark_literal
 from specframe.core.tools import Tool
 from specframe.engine.parsers.schemas import (
     Schema,
@@ -21,7 +21,7 @@ _BARE_TEXT = r"BARE_TEXT: /(?s:.*)/ & ~/(?s:.*)(<parameter=|<\/parameter>|<\/fun
 _ROOT = "#/$defs/parameters"
 
 
-def xml_body_grammar(tools: Mapping[str, Tool]) -> str:
+def xml_body_grammar(tools: Mapping[str, Tool], *, is_strict: bool) -> str:
     """Parameters come in the schema's order, as the members of a JSON object do."""
     rules = [_BARE_TEXT]
     functions = []
@@ -29,19 +29,19 @@ def xml_body_grammar(tools: Mapping[str, Tool]) -> str:
         root = tool.parameters
         for variant in alternatives(root, root):
             required = required_names(variant)
-            parts = [_literal(f"<function={tool.name}>\n")]
+            parts = [lark_literal(f"<function={tool.name}>\n")]
             for key, schema in properties_of(variant).items():
                 if re.search("[>\n]", key):
                     cause = f"the XML form cannot write the parameter {key!r} of {tool.name}"
                     raise SpecframeError(cause, param="tools")
-                tag = _literal(f"<parameter={key}>\n")
-                value = _add_value_rules(rules, schema, root)
+                tag = lark_literal(f"<parameter={key}>\n")
+                value = _add_value_rules(rules, schema, root, is_strict=is_strict)
                 parts.append(f"({tag} {value})" + ("" if key in required else "?"))
             functions.append(" ".join([*parts, '"</function>"']))
     return "\n".join(["body: " + " | ".join(functions), *rules])
 
 
-def _add_value_rules(rules: list[str], schema: object, root: Schema) -> str:
+def _add_value_rules(rules: list[str], schema: object, root: Schema, *, is_strict: bool) -> str:
     """Returns the expression for a value and its closing tag."""
     variants = alternatives(schema, root)
     strings = [each for each in variants if each.get("type", "string") == "string"]
@@ -56,14 +56,14 @@ def _add_value_rules(rules: list[str], schema: object, root: Schema) -> str:
         name = f"json_{len(rules)}"
         document = {"anyOf": others if strings else [schema]}
         document = relocated(document, _ROOT) | {"$defs": {"parameters": relocated(root, _ROOT)}}
-        rules.append(f"{name}: {json_rule(document)}")
+        rules.append(f"{name}: {json_rule(document, is_strict=is_strict)}")
         choices.append(f"{name} {_END}")
     return f"({' | '.join(choices)})"
 
 
 def _string_terminal(schema: Schema) -> str:
     if isinstance(schema.get("enum"), list):
-        return " | ".join(map(_literal, schema["enum"]))
+        return " | ".join(map(lark_literal, schema["enum"]))
     terms = ["BARE_TEXT"]
     if "minLength" in schema or "maxLength" in schema:
         shortest = schema.get("minLength", 0)
@@ -84,7 +84,3 @@ def _search_regex(pattern: str) -> str:
     escapes = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
     inner = atoms[0 if before else 1 : None if after else -1]
     return f"/{before}(?:{''.join(escapes.get(atom, atom) for atom in inner)}){after}/"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
