@@ -196,6 +196,7 @@ class LLM:
             num_prompts=len(prompts),
             on_output=on_output,
             shows_progress=use_tqdm,
+            token_text=self._engine.input_processor.tokenization.token_text,
         )
 
 

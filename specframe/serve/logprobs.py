@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence, Set
 
+from specframe.engine.logprobs import top_ids, top_ranks
 from specframe.engine.outputs import TokenLogprobs
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.serve.messages import TokenLogprob
@@ -33,10 +34,11 @@ class LogprobsDecoder:
         """The text leaves out the tokens of `hidden_ids`."""
         entries = []
         for token, by_id in zip(token_ids, logprobs, strict=True):
+            values = by_id or {}
             entry = TokenLogprob(
                 token=self.to_bytes([token]),
-                logprob=None if by_id is None else by_id[token],
-                top=[(self.to_bytes([other]), value) for other, value in _top(by_id, num_top)],
+                logprob=values.get(token),
+                top=[(self.to_bytes([other]), values[other]) for other in top_ids(values, num_top)],
                 is_text=token not in hidden_ids,
             )
             entries.append(entry)
@@ -46,12 +48,8 @@ class LogprobsDecoder:
         self, token: int, logprobs: TokenLogprobs, num_top: int
     ) -> dict[int, tuple[bytes, float, int | None]]:
         """The bytes, logprob and rank of the top ids and of `token`, which may have no rank."""
-        ranks = {other: rank for rank, (other, _) in enumerate(_top(logprobs, num_top), 1)}
+        ranks = top_ranks(logprobs, num_top)
         return {
             each: (self.to_bytes([each]), logprobs[each], ranks.get(each))
             for each in (token, *ranks)
         }
-
-
-def _top(logprobs: TokenLogprobs | None, count: int) -> list[tuple[int, float]]:
-    return sorted((logprobs or {}).items(), key=lambda item: (-item[1], item[0]))[:count]

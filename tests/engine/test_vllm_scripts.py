@@ -1,6 +1,7 @@
 """The options, output fields and settings that a vLLM script uses."""
 
 import json
+import pickle
 from dataclasses import replace
 from unittest import mock
 
@@ -50,6 +51,18 @@ def test_a_batch_script_finds_its_fields(llm, capsys):
     assert capsys.readouterr() == ("", "")
     with pytest.raises(SpecframeError, match="a stream has one choice"):
         llm.stream("xy", params)
+
+
+def test_a_logprob_is_a_float_with_vllms_attributes(llm):
+    params = SamplingParams(max_tokens=1, temperature=0, n=2, logprobs=2, prompt_logprobs=0)
+    (output,) = pickle.loads(pickle.dumps(llm.generate("xy", params)))
+    for choice in output.outputs:
+        (row,) = choice.logprobs
+        assert [entry.rank for entry in sorted(row.values(), reverse=True)] == [1, 2]
+        assert row[choice.token_ids[0]].logprob == choice.cumulative_logprob
+    scored = output.prompt_logprobs[1][Y]
+    assert (scored.decoded_token, scored.rank) == ("y", None)
+    assert json.loads(json.dumps(output.prompt_logprobs)) == [None, {str(Y): scored.logprob}]
 
 
 @pytest.mark.parametrize(
