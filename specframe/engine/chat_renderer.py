@@ -15,6 +15,8 @@ from specframe.errors import PromptError, SpecframeError, first_line
 from specframe.model_loader.checkpoint import Checkpoint
 
 _DEFAULT_PARSER = "hermes"
+# Beside the arguments of `apply_chat_template`, transformers passes these on by name.
+_RESERVED_VARIABLES = ("messages", "conversations", "self")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,7 @@ class ChatRenderer:
     def _apply(self, template: str, messages: Messages, options: ChatOptions) -> str:
         apply = self.checkpoint.tokenizer.apply_chat_template
         if options.template_kwargs:
-            reserved = {"messages", *inspect.signature(apply).parameters} - {"documents"}
+            reserved = {*_RESERVED_VARIABLES, *inspect.signature(apply).parameters} - {"documents"}
             if taken := sorted(reserved.intersection(options.template_kwargs)):
                 raise SpecframeError(
                     f"chat_template_kwargs cannot set {taken[0]}", param="chat_template_kwargs"

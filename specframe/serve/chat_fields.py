@@ -88,17 +88,7 @@ class ChatFields(Body):
 
     def conversation(self, max_model_len: int) -> list[dict[str, Any]]:
         messages = normalize_messages([message.to_dict() for message in self.messages])
-        characters = 0
-        for message in messages:
-            characters += 1 + len(message["content"]) + len(message.get("reasoning", ""))
-            for call in message.get("tool_calls", ()):
-                characters += check_json_size(
-                    call["function"]["arguments"],
-                    name="a call's arguments",
-                    param="messages",
-                    max_characters=limits.MAX_BODY_BYTES,
-                )
-        check_prompt_length(characters, max_model_len)
+        check_prompt_length(sum(map(_num_characters, messages)), max_model_len)
         return messages
 
     def chat_options(self) -> ChatOptions:
@@ -120,6 +110,22 @@ class ChatFields(Body):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
+
+
+def _num_characters(message: dict[str, Any]) -> int:
+    """Of all that a template may write out, so that no huge prompt reaches the tokenizer."""
+    texts = [message.get(key, "") for key in ("content", "reasoning", "name", "tool_call_id")]
+    count = 1 + sum(map(len, texts))
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        count += len(call.get("id", "")) + len(function["name"])
+        count += check_json_size(
+            function["arguments"],
+            name="a call's arguments",
+            param="messages",
+            max_characters=limits.MAX_BODY_BYTES,
+        )
+    return count
 
 
 def _call_to_dict(call: _ToolCall) -> dict[str, Any]:

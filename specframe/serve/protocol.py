@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StrictInt, create_model
+from pydantic import Field, StrictInt, create_model, field_validator
 
 from specframe.core.chat_options import ChatOptions
 from specframe.core.sampling_params import SamplingParams
@@ -43,12 +43,19 @@ class _TextPart(StrictModel):
 
 class _Prediction(StrictModel):
     type: Literal["content"]
-    content: str | Annotated[list[_TextPart], Field(max_length=limits.MAX_PARTS)]
+    content: list[_TextPart]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _accept_a_string(cls, content: object) -> object:
+        """As a union, a fault in one of the parts would be reported as "not a string"."""
+        if not isinstance(content, str | list):
+            raise ValueError("it must be a string or a list of text parts")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     @property
     def text(self) -> str:
-        parts = self.content
-        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        return "".join(part.text for part in self.content)
 
 
 # Every option of `SamplingParams`, unset by default. The engine process checks their values.

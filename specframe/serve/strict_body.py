@@ -45,6 +45,8 @@ class Body(StrictModel):
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"]))[:128]
             cause = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "model_type":  # pydantic would name a class of ours
+                cause = "Input should be an object"
             raise ApiError(400, f"{place}: {cause}", place.partition(".")[0]) from None
 
     @classmethod
