@@ -14,7 +14,9 @@ def server(tmp_path_factory):
     flags = [
         *(save_chat_model(folder / "model", "special", PHRASES), "--served-model-name", "tiny"),
         *("--chat-template", folder / "chat.jinja", "--reasoning-parser", "qwen3"),
-        *("--speculative-config", '{"method": "ngram"}', "--enable-auto-tool-choice"),
+        # At an adaptive length, the counts of drafts would depend on the machine's load.
+        *("--speculative-config", '{"method": "ngram", "adaptive": false}'),
+        "--enable-auto-tool-choice",
         *("--max-model-len", "512", "--allowed-origins", json.dumps([ORIGIN])),
     ]
     with serving(write_config(folder, "overridden"), *flags) as running:
