@@ -64,6 +64,7 @@ class LoadedTarget:
     """
 
     target: Target | None = None
+    memory: MemoryBudget | None = None  # from before the weights were loaded
     model: CausalModel | None = None
     kv_layers: list[torch.Tensor] = field(default_factory=list)
     warns_of_small_pool: bool = True
@@ -108,7 +109,7 @@ def _build(
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
 
     # All weights and buffers come before the KV cache, which takes the memory that is left.
-    memory = MemoryBudget(target, settings.gpu_memory_utilization)
+    loaded.memory = loaded.memory or MemoryBudget(target, settings.gpu_memory_utilization)
     model = loaded.model or load_model(
         checkpoint,
         target.dtype,
@@ -145,7 +146,7 @@ def _build(
         batch=batch,
         cache_specs=[model.cache_specs, *draft_cache_specs],
         target_kv=loaded.kv_layers,
-        memory=memory,
+        memory=loaded.memory,
     )
     pages = caches.pages
 

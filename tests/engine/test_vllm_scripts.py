@@ -11,6 +11,7 @@ import transformers
 
 from specframe import LLM, Checkpoint, SamplingParams, SpecframeError
 from specframe.config.settings import load_settings
+from specframe.engine.build import LoadedTarget, build_engine
 from specframe.executor.memory_budget import MemoryBudget
 from support.drafters import Oracle, TreeOracle
 from support.models import EOS, byte_tokenizer, ids, tiny_llm
@@ -218,6 +219,15 @@ def test_gpu_memory_utilization_bounds_all_that_the_engine_takes(tiny, monkeypat
     assert default.cache_bytes(**step) / GIB == pytest.approx(0.85 * 34, abs=0.01)
     with pytest.raises(SpecframeError, match=r"allows 8.0 GiB, .* beside 16.0 GiB of weights"):
         tenth.cache_bytes(**step)
+
+
+def test_engines_that_share_weights_share_the_budget_from_before_them(tiny):
+    settings = load_settings(None, {"model": tiny, "device": "cpu", "num_pages": 4}).engine
+    loaded = LoadedTarget()
+    with mock.patch("specframe.engine.build.MemoryBudget") as budget:
+        build_engine(settings, [], loaded=loaded)
+        build_engine(settings, [], loaded=loaded)
+    assert budget.call_count == 1
 
 
 def test_a_revision_holds_for_the_config_and_the_weights(tiny, monkeypatch):
