@@ -19,6 +19,7 @@ from specframe.executor.cuda_graphs import CudaGraphBackend, GraphBackend, Graph
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.device import device_context
 from specframe.executor.input_batch import InputBatch, padded_max_len
+from specframe.executor.memory_budget import MemoryBudget
 from specframe.executor.model_runner import ModelRunner
 from specframe.executor.timing import Clock
 from specframe.layers.recurrent_cache import affordable_drafts
@@ -63,6 +64,7 @@ class LoadedTarget:
     """
 
     target: Target | None = None
+    memory: MemoryBudget | None = None  # from before the weights were loaded
     model: CausalModel | None = None
     kv_layers: list[torch.Tensor] = field(default_factory=list)
     warns_of_small_pool: bool = True
@@ -107,6 +109,7 @@ def _build(
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
 
     # All weights and buffers come before the KV cache, which takes the memory that is left.
+    loaded.memory = loaded.memory or MemoryBudget(target, settings.gpu_memory_utilization)
     model = loaded.model or load_model(
         checkpoint,
         target.dtype,
@@ -143,6 +146,7 @@ def _build(
         batch=batch,
         cache_specs=[model.cache_specs, *draft_cache_specs],
         target_kv=loaded.kv_layers,
+        memory=loaded.memory,
     )
     pages = caches.pages
 

@@ -222,6 +222,8 @@ def called(arguments, count=1):
         (called(json.dumps(nested(40))), "messages", "nested more than 32"),
         (called("{}", count=129), "messages", "more than 128"),
         (called(json.dumps({"a": "a" * 20000})), "messages", "far too long"),
+        ({"messages": [USER[0] | {"name": "a" * 20000}]}, "messages", "far too long"),
+        ({"chat_template_kwargs": {"self": 1}}, "chat_template_kwargs", "cannot set self"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "--chat-template"),
         ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs", "cannot set"),
         ({"chat_template_kwargs": nested(40)}, "chat_template_kwargs", "nested more than 32"),
@@ -233,6 +235,8 @@ def called(arguments, count=1):
         ({"bad_words": ["a"] * 1025}, "bad_words", "more than 1024"),
         ({"allowed_token_ids": [300]}, "allowed_token_ids", "holds id 300"),
         ({"prediction": {"type": "file", "content": "a"}}, "prediction", "'content'"),
+        ({"prediction": 1}, "prediction", "prediction: Input should be an object"),
+        (predicted([{"type": "image"}]), "prediction", "content.0.type: Input should be 'text'"),
         (predicted("a" * (2**20 + 1)), "prediction", "at most 1048576"),
         (predicted([{"type": "text", "text": "a"}] * 65), "prediction", "more than 64"),
         (predicted("\ud800"), "prediction", "unicode"),
@@ -285,7 +289,7 @@ def test_every_engine_setting_is_a_flag(run, monkeypatch):
         (["a", "--model", "b"], "give the model once"),
         (["--method", "ngram", "--speculative-config", "{}"], "give either"),
         (["--allowed-origins", "http://localhost:3000/"], "with no path"),
-        (["--gpu-memory-utilization", "0.9"], "--gpu-memory-utilization"),
+        (["--swap-space", "4"], "--swap-space"),
     ],
 )
 def test_bad_flags_are_named(run, flags, message):
