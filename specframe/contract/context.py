@@ -8,6 +8,7 @@ import torch
 from specframe.contract.metadata import SpecMetadata
 from specframe.contract.resources import ResourceManager
 from specframe.core.cache_spec import CacheSpec
+from specframe.core.mapping import ONE_RANK, Mapping
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.model_loader.quantization import check_head
 from specframe.models.base import CausalModel
@@ -25,6 +26,7 @@ class Target:
     max_model_len: int
     num_slots: int  # the length of a tensor indexed by slot; the last slot pads batches
     reproducible: bool = False  # a row's result must not depend on the other rows
+    mapping: Mapping = ONE_RANK  # the target is split among ranks; each has its own drafters
 
     def open_head(self, name: str) -> Checkpoint:
         """A draft head's files. Its weights are random if the target's are."""

@@ -221,6 +221,17 @@ def num_experts_of(config: Any) -> int:
     return next((count for count in counts if isinstance(count, int)), 0)
 
 
+def num_expert_layers(config: Any) -> int:
+    """Of a native family."""
+    if not num_experts_of(config):
+        return 0
+    first = getattr(config, "first_k_dense_replace", 0)
+    step = getattr(config, "decoder_sparse_step", 1)
+    dense = getattr(config, "mlp_only_layers", None) or ()
+    layers = range(first, config.num_hidden_layers)
+    return sum((index + 1) % step == 0 and index not in dense for index in layers)
+
+
 def mlp_size_of(config: Any) -> int | None:
     """The most intermediate values that a row has in one MLP, over the experts that it visits."""
     layer = layer_configs(config)[-1]

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from specframe.errors import SpecframeError, first_line
+from specframe.model_loader.shards import Axis, take_shards, whole_shape
 
 _RANDOM_STD = 0.02
 # From the names in a multimodal checkpoint to those that its text model has when saved alone.
@@ -40,15 +41,16 @@ class Weights:
         self.unread = set(self.shapes)  # names that nothing has asked for yet
 
     def read(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+        self, name: str, shape: Sequence[Axis], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        """A copy of the tensor `name`, which must exist and have `shape`."""
-        tensor = self.take(name, shape)
+        """A copy of the tensor `name`, or of its shards. It must exist and have `shape`."""
+        tensor = self.take(name, whole_shape(shape))
         if tensor.is_floating_point() and tensor.element_size() == 1:
             raise SpecframeError(
                 f"{name} of {self.model} has dtype {tensor.dtype}, which is supported only for "
                 "the `weight` of one linear layer, beside its scale"
             )
+        tensor = take_shards(tensor, shape)
         return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def take(self, name: str, shape: Sequence[int]) -> torch.Tensor:
@@ -102,11 +104,14 @@ class RandomWeights(Weights):
         self._embedding_std = 16.0 if has_experts else _RANDOM_STD
 
     def read(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+        self, name: str, shape: Sequence[Axis], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.zeros(tuple(shape), dtype=dtype, device=device)
-        if not dtype.is_floating_point:
-            return tensor
-        std = self._embedding_std if name.endswith("embed_tokens.weight") else _RANDOM_STD
-        return tensor.normal_(1.0 if "norm" in name else 0.0, std, generator=generator)
+        whole = torch.zeros(whole_shape(shape), dtype=dtype, device=device)
+        if dtype.is_floating_point:
+            std = self._embedding_std if name.endswith("embed_tokens.weight") else _RANDOM_STD
+            whole.normal_(1.0 if "norm" in name else 0.0, std, generator=generator)
+        part = take_shards(whole, shape)
+        if part.shape == whole.shape:
+            return whole
+        return part.clone(memory_format=torch.contiguous_format)  # a view would keep all of it

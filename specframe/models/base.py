@@ -20,12 +20,12 @@ class ModelOutput:
 class CausalModel(ABC):
     """What the engine and the drafters call."""
 
-    kv_shapes: list[KVShape]  # one for each attention layer
+    kv_shapes: list[KVShape]  # one for each attention layer, with the heads of all ranks
     capturable: bool  # in a CUDA graph
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        """One for each of the `kv_layers` that `forward` takes, recurrent layers included."""
+        """This rank's, for each of the `kv_layers` that `forward` takes, recurrent ones too."""
         return tuple(self.kv_shapes)
 
     @abstractmethod

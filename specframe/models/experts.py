@@ -59,7 +59,7 @@ def _mixture(
     shared_expert: GatedMLP | None,
 ) -> MixtureOfExperts:
     _check_rule(family.load.name, rule)
-    size = family.config.moe_intermediate_size
+    size = family.load.split(family.config.moe_intermediate_size)  # each rank has every expert
     stack: dict[str, Any] = {"prefix": f"{prefix}.experts", "num_experts": rule.num_experts}
     return MixtureOfExperts(
         router=router,

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
-from specframe.core.cache_spec import CacheSpec
+from specframe.core.cache_spec import CacheSpec, KVShape
+from specframe.core.math_utils import cdiv
 from specframe.layers.attention import Attention, KVWriter
 from specframe.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer
 from specframe.layers.linear import Linear
 from specframe.layers.mlp import MLP, GatedMLP
 from specframe.layers.norm import Norm
-from specframe.layers.parameters import ParameterLoader
+from specframe.layers.parameters import Outputs, ParameterLoader
 from specframe.layers.rotary_embedding import build_cos_sin_cache, rotary_dim_of
-from specframe.model_loader.checkpoint import kv_shape_of
+from specframe.model_loader.checkpoint import kv_shape_of, num_expert_layers
 from specframe.models.features import check_features, refuse
 from specframe_kernels.decoder.rotary import QKNorm
 
@@ -21,7 +22,8 @@ from specframe_kernels.decoder.rotary import QKNorm
 class LlamaLayers:
     """Builds a family's layers from a transformers config and a checkpoint's tensors.
 
-    A `prefix` is the full name of the module that is built, such as `model.layers.0.mlp`.
+    A `prefix` is the full name of the module that is built, such as `model.layers.0.mlp`. A mixer
+    and an MLP each hold one rank's share of their heads or width, and give a partial sum.
     """
 
     has_partial_rope = False
@@ -35,7 +37,6 @@ class LlamaLayers:
         self.load = load
         self.hidden_size: int = config.hidden_size
         self.kv_shape = kv_shape_of(config)
-        self.q_size: int = config.num_attention_heads * self.kv_shape.head_dim
         self._num_positions = num_positions
 
     @classmethod
@@ -54,9 +55,20 @@ class LlamaLayers:
             refuse(name, "rope_interleaved")
 
     @classmethod
-    def cache_specs(cls, config: Any) -> list[CacheSpec]:
-        """What each layer keeps between steps."""
-        return [kv_shape_of(config)] * config.num_hidden_layers
+    def split_sizes(cls, config: Any) -> dict[str, int]:
+        """The sizes that the number of ranks must divide, by their keys in the config."""
+        keys = ["num_attention_heads"]
+        if num_expert_layers(config) < config.num_hidden_layers:
+            keys.append("intermediate_size")
+        if num_expert_layers(config):
+            keys += ["moe_intermediate_size", "shared_expert_intermediate_size"]
+        return {key: getattr(config, key) for key in keys if hasattr(config, key)}
+
+    @classmethod
+    def cache_specs(cls, config: Any, num_ranks: int = 1) -> list[CacheSpec]:
+        """What each layer keeps between steps, on each rank."""
+        num_heads, head_dim = kv_shape_of(config)
+        return [KVShape(cdiv(num_heads, num_ranks), head_dim)] * config.num_hidden_layers
 
     @property
     def has_qkv_bias(self) -> bool:
@@ -74,7 +86,7 @@ class LlamaLayers:
     def layer(self, prefix: str, index: int, mixer: TokenMixer) -> DecoderLayer:
         return DecoderLayer(
             input_norm=self.norm(f"{prefix}.input_layernorm"),
-            mixer=mixer,
+            mixer=self.load.summed(mixer),
             feed_forward=self.feed_forward(prefix, index),
         )
 
@@ -84,7 +96,7 @@ class LlamaLayers:
     def feed_forward(self, layer_prefix: str, index: int) -> FeedForward:
         return FeedForward(
             norm=self.norm(f"{layer_prefix}.post_attention_layernorm"),
-            mlp=self.mlp(f"{layer_prefix}.mlp", index),
+            mlp=self.load.summed(self.mlp(f"{layer_prefix}.mlp", index)),
         )
 
     def norm(self, prefix: str, width: int | None = None) -> Norm:
@@ -95,16 +107,18 @@ class LlamaLayers:
         return self.gated_mlp(prefix, self.config.intermediate_size)
 
     def gated_mlp(self, prefix: str, intermediate_size: int) -> GatedMLP:
-        gate_up = {f"{prefix}.{part}_proj": intermediate_size for part in ("gate", "up")}
-        down = {f"{prefix}.down_proj": self.hidden_size}
+        width = self.load.split(intermediate_size)
+        gate_up: Outputs = {f"{prefix}.{part}_proj": width for part in ("gate", "up")}
+        down: Outputs = {f"{prefix}.down_proj": self.hidden_size}
         return GatedMLP(
             gate_up_proj=self.load.linear(gate_up, self.hidden_size, has_bias=self.has_mlp_bias),
-            down_proj=self.load.linear(down, intermediate_size, has_bias=self.has_mlp_bias),
+            down_proj=self.load.linear(down, width, has_bias=self.has_mlp_bias),
         )
 
     def attention(self, prefix: str, index: int, inputs: int) -> Attention:
-        q_size = 2 * self.q_size if self.has_output_gates else self.q_size
-        qkv = {f"{prefix}.q_proj": q_size, **self.kv_sizes(prefix)}
+        head_width = self.kv_shape.head_dim * (2 if self.has_output_gates else 1)
+        queries = self.load.split(self.config.num_attention_heads, head_width)
+        qkv = {f"{prefix}.q_proj": queries, **self.kv_outputs(prefix)}
         return Attention(
             qkv_proj=self.load.linear(qkv, inputs, has_bias=self.has_qkv_bias),
             o_proj=self.o_proj(prefix),
@@ -116,18 +130,19 @@ class LlamaLayers:
 
     def kv_writer(self, prefix: str, inputs: int) -> KVWriter:
         return KVWriter(
-            kv_proj=self.load.linear(self.kv_sizes(prefix), inputs, has_bias=self.has_qkv_bias),
+            kv_proj=self.load.linear(self.kv_outputs(prefix), inputs, has_bias=self.has_qkv_bias),
             qk_norm=self.qk_norm(prefix),
             cos_sin_cache=self.cos_sin_cache,
         )
 
-    def kv_sizes(self, prefix: str) -> dict[str, int]:
-        kv_size = self.kv_shape.num_heads * self.kv_shape.head_dim
-        return {f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size}
+    def kv_outputs(self, prefix: str) -> Outputs:
+        heads = self.load.split(*self.kv_shape)
+        return {f"{prefix}.k_proj": heads, f"{prefix}.v_proj": heads}
 
     def o_proj(self, prefix: str) -> Linear:
-        outputs = {f"{prefix}.o_proj": self.hidden_size}
-        return self.load.linear(outputs, self.q_size, has_bias=self.has_output_bias)
+        heads = self.load.split(self.config.num_attention_heads, self.kv_shape.head_dim)
+        outputs: Outputs = {f"{prefix}.o_proj": self.hidden_size}
+        return self.load.linear(outputs, heads, has_bias=self.has_output_bias)
 
     def qk_norm(self, prefix: str) -> QKNorm | None:
         if not self.has_qk_norm:

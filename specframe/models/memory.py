@@ -1,10 +1,13 @@
 """How much memory a model's weights need at least, from its config alone."""
 
-from typing import Any
-
 import torch
 
-from specframe.model_loader.checkpoint import Checkpoint, dense_mlp_size_of, num_experts_of
+from specframe.model_loader.checkpoint import (
+    Checkpoint,
+    dense_mlp_size_of,
+    num_expert_layers,
+    num_experts_of,
+)
 from specframe.model_loader.quantization import schemes_of
 from specframe.models.registry import is_native
 
@@ -17,11 +20,11 @@ def min_weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.d
     num_linear_weights = checkpoint.num_layers * 2 * width * width
     num_expert_weights = 0
     if is_native(config):
-        num_expert_layers = _num_expert_layers(config)
-        num_dense_layers = checkpoint.num_layers - num_expert_layers
+        num_mixtures = num_expert_layers(config)
+        num_dense_layers = checkpoint.num_layers - num_mixtures
         num_linear_weights += num_dense_layers * 3 * width * (dense_mlp_size_of(config) or 0)
         expert_size = getattr(config, "moe_intermediate_size", 0)
-        num_expert_weights = num_expert_layers * num_experts_of(config) * 3 * width * expert_size
+        num_expert_weights = num_mixtures * num_experts_of(config) * 3 * width * expert_size
 
     # The CPU's packed layout keeps a 16-bit checkpoint's width. Experts are not packed.
     is_packed = device.type == "cpu" and not checkpoint.random_weights
@@ -32,13 +35,3 @@ def min_weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.d
         linear_bits = expert_bits = min(scheme.bits for scheme in schemes)
     layer_bits = num_linear_weights * linear_bits + num_expert_weights * expert_bits
     return embedding_bytes + layer_bits // 8
-
-
-def _num_expert_layers(config: Any) -> int:
-    if not num_experts_of(config):
-        return 0
-    first = getattr(config, "first_k_dense_replace", 0)
-    step = getattr(config, "decoder_sparse_step", 1)
-    dense = getattr(config, "mlp_only_layers", None) or ()
-    layers = range(first, config.num_hidden_layers)
-    return sum((index + 1) % step == 0 and index not in dense for index in layers)

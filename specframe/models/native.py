@@ -6,9 +6,9 @@ import torch
 
 from specframe.core.cache_spec import CacheSpec, KVShape
 from specframe.layers.norm import HiddenAndResidual
+from specframe.layers.vocabulary import Vocabulary
 from specframe.models.base import CausalModel, ModelOutput, concat_aux_states
 from specframe.models.llama import LlamaLayers
-from specframe_kernels.decoder.indexing import take_rows
 from specframe_kernels.decoder.paged_rows import PagedRows
 
 
@@ -19,17 +19,19 @@ class NativeModel(CausalModel):
         config = family.config
         load = family.load
         prefixes = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        self._cache_specs = tuple(family.cache_specs(config))
-        self.kv_shapes = [spec for spec in self._cache_specs if isinstance(spec, KVShape)]
-        self._embedding = load.tensor(
-            "model.embed_tokens.weight", config.vocab_size, config.hidden_size
+        self._cache_specs = tuple(family.cache_specs(config, load.mapping.size))
+        self.kv_shapes = [spec for spec in family.cache_specs(config) if isinstance(spec, KVShape)]
+        self._vocabulary = Vocabulary(
+            load,
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            may_be_tied=config.tie_word_embeddings,
         )
         self._layers = [
             family.layer(prefix, index, family.mixer(prefix, index))
             for index, prefix in enumerate(prefixes)
         ]
         self._norm = family.norm("model.norm")
-        self._lm_head = load.lm_head(self._embedding, may_be_tied=config.tie_word_embeddings)
         load.refuse_unread("lm_head.", "model.norm.", *(f"{prefix}." for prefix in prefixes))
 
     @property
@@ -37,7 +39,7 @@ class NativeModel(CausalModel):
         return self._cache_specs
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return take_rows(self._embedding, tokens)
+        return self._vocabulary.embed(tokens)
 
     def forward(
         self,
@@ -56,4 +58,4 @@ class NativeModel(CausalModel):
         return ModelOutput(hidden=hidden, taps=concat_aux_states(aux_states, tapped_layers))
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._lm_head(hidden)
+        return self._vocabulary.logits(hidden)

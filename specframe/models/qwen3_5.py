@@ -10,8 +10,9 @@ from specframe.layers.decoder_layer import TokenMixer
 from specframe.layers.delta_net import GatedDeltaNet
 from specframe.layers.mlp import MLP
 from specframe.layers.norm import Norm
+from specframe.layers.parameters import Outputs
 from specframe.layers.recurrent_cache import state_dtype
-from specframe.model_loader.checkpoint import kv_shape_of
+from specframe.model_loader.shards import Axis, Shard, concat_shards
 from specframe.models.experts import qwen_experts
 from specframe.models.features import refuse
 from specframe.models.llama import LlamaLayers
@@ -36,11 +37,14 @@ class Qwen35Layers(LlamaLayers):
             refuse(name, "linear_num_value_heads that linear_num_key_heads does not divide")
 
     @classmethod
-    def cache_specs(cls, config: Any) -> list[CacheSpec]:
-        return [
-            _recurrent_shape(config) if layer_type == _RECURRENT else kv_shape_of(config)
-            for layer_type in config.layer_types
-        ]
+    def split_sizes(cls, config: Any) -> dict[str, int]:
+        return super().split_sizes(config) | {"linear_num_key_heads": config.linear_num_key_heads}
+
+    @classmethod
+    def cache_specs(cls, config: Any, num_ranks: int = 1) -> list[CacheSpec]:
+        layers = zip(config.layer_types, super().cache_specs(config, num_ranks), strict=True)
+        recurrent = _recurrent_shape(config, num_ranks)
+        return [recurrent if kind == _RECURRENT else kv_shape for kind, kv_shape in layers]
 
     def norm(self, prefix: str, width: int | None = None) -> Norm:
         """The stored weight is the gain less 1. Their sum would lose most of it in 16 bits."""
@@ -51,36 +55,45 @@ class Qwen35Layers(LlamaLayers):
         if self.config.layer_types[index] != _RECURRENT:
             return super().mixer(layer_prefix, index)
         prefix = f"{layer_prefix}.linear_attn"
-        shape = _recurrent_shape(self.config)
-        heads, _, value_dim = shape.state
-        channels = shape.input_size - 2 * heads
-        conv = self.load.tensor(f"{prefix}.conv1d.weight", channels, 1, shape.history + 1)
+        config = self.config
+        shape = _recurrent_shape(config, self.load.mapping.size)
+        heads = self.load.split(config.linear_num_value_heads)
+        conv = self.load.tensor(f"{prefix}.conv1d.weight", self._channels, 1, shape.history + 1)
         return GatedDeltaNet(
-            in_proj=self.delta_net_in_proj(prefix, shape),
+            in_proj=self.delta_net_in_proj(prefix),
             weights=DeltaNetWeights(
                 conv=conv.squeeze(1),
                 decay_rate=self._wide_tensor(f"{prefix}.A_log", heads).exp(),
                 decay_bias=self._wide_tensor(f"{prefix}.dt_bias", heads),
             ),
-            norm_weight=self.load.tensor(f"{prefix}.norm.weight", value_dim),
-            norm_eps=self.config.rms_norm_eps,
-            out_proj=self.load.linear({f"{prefix}.out_proj": self.hidden_size}, heads * value_dim),
+            norm_weight=self.load.tensor(f"{prefix}.norm.weight", config.linear_value_head_dim),
+            norm_eps=config.rms_norm_eps,
+            out_proj=self.load.linear({f"{prefix}.out_proj": self.hidden_size}, self._values),
             shape=shape,
         )
 
-    def delta_net_in_proj(
-        self, prefix: str, shape: RecurrentShape
-    ) -> Callable[[torch.Tensor], torch.Tensor]:
-        heads, _, value_dim = shape.state
-        outputs = {
-            f"{prefix}.in_proj_z": heads * value_dim,
-            f"{prefix}.in_proj_qkv": shape.input_size - 2 * heads,
+    def delta_net_in_proj(self, prefix: str) -> Callable[[torch.Tensor], torch.Tensor]:
+        heads = self.load.split(self.config.linear_num_value_heads)
+        outputs: Outputs = {
+            f"{prefix}.in_proj_z": self._values,
+            f"{prefix}.in_proj_qkv": self._channels,
             f"{prefix}.in_proj_b": heads,
             f"{prefix}.in_proj_a": heads,
         }
         return self.load.linear(outputs, self.hidden_size)
 
-    def _wide_tensor(self, name: str, size: int) -> torch.Tensor:
+    @property
+    def _values(self) -> Shard:
+        config = self.config
+        return self.load.split(config.linear_num_value_heads, config.linear_value_head_dim)
+
+    @property
+    def _channels(self) -> Shard:
+        """[q | k | v], on which the convolution runs."""
+        keys = self.load.split(self.config.linear_num_key_heads, self.config.linear_key_head_dim)
+        return concat_shards(keys, keys, self._values)
+
+    def _wide_tensor(self, name: str, size: Axis) -> torch.Tensor:
         return self.load.tensor(name, size, dtype=state_dtype(self.load.dtype))
 
 
@@ -90,9 +103,9 @@ class Qwen35MoeLayers(Qwen35Layers):
         return qwen_experts(self, prefix, renormalize=True, shared_expert_size=shared_size)
 
 
-def _recurrent_shape(config: Any) -> RecurrentShape:
-    heads = config.linear_num_value_heads
-    key_size = config.linear_num_key_heads * config.linear_key_head_dim
+def _recurrent_shape(config: Any, num_ranks: int) -> RecurrentShape:
+    heads = config.linear_num_value_heads // num_ranks
+    key_size = config.linear_num_key_heads // num_ranks * config.linear_key_head_dim
     return RecurrentShape(
         state=(heads, config.linear_key_head_dim, config.linear_value_head_dim),
         input_size=2 * key_size + heads * (config.linear_value_head_dim + 2),

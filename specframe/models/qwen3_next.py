@@ -4,30 +4,27 @@ from collections.abc import Callable
 
 import torch
 
-from specframe.core.cache_spec import RecurrentShape
 from specframe.layers.mlp import MLP
 from specframe.models.experts import qwen_experts
 from specframe.models.qwen3_5 import Qwen35Layers
 
 
 class Qwen3NextLayers(Qwen35Layers):
-    def delta_net_in_proj(
-        self, prefix: str, shape: RecurrentShape
-    ) -> Callable[[torch.Tensor], torch.Tensor]:
+    def delta_net_in_proj(self, prefix: str) -> Callable[[torch.Tensor], torch.Tensor]:
         """The outputs are reordered and not the weights, whose rows may share quantised blocks."""
-        value_heads, key_dim, value_dim = shape.state
-        key_heads = self.config.linear_num_key_heads
-        group = value_heads // key_heads
-        qkvz_sizes = [key_dim, key_dim, group * value_dim, group * value_dim]
-        outputs = {
-            f"{prefix}.in_proj_qkvz": key_heads * sum(qkvz_sizes),
-            f"{prefix}.in_proj_ba": 2 * value_heads,
-        }
-        in_proj = self.load.linear(outputs, self.hidden_size)
-        columns = torch.arange(sum(outputs.values()), device=self.load.device)
-        qkvz, ba = columns.split(list(outputs.values()))
-        q, k, v, z = qkvz.view(key_heads, -1).split(qkvz_sizes, dim=1)
-        b, a = ba.view(key_heads, -1).chunk(2, dim=1)
+        config = self.config
+        key_heads = config.linear_num_key_heads
+        group = config.linear_num_value_heads // key_heads
+        qkvz_sizes = 2 * [config.linear_key_head_dim] + 2 * [group * config.linear_value_head_dim]
+        qkvz_rows = self.load.split(key_heads, sum(qkvz_sizes))
+        ba_rows = self.load.split(key_heads, 2 * group)
+        in_proj = self.load.linear(
+            {f"{prefix}.in_proj_qkvz": qkvz_rows, f"{prefix}.in_proj_ba": ba_rows}, self.hidden_size
+        )
+        columns = torch.arange(len(qkvz_rows) + len(ba_rows), device=self.load.device)
+        qkvz, ba = columns.split([len(qkvz_rows), len(ba_rows)])
+        q, k, v, z = qkvz.view(-1, sum(qkvz_sizes)).split(qkvz_sizes, dim=1)
+        b, a = ba.view(-1, 2 * group).chunk(2, dim=1)
         order = torch.cat([part.flatten() for part in (z, q, k, v, b, a)])
         return lambda normed: in_proj(normed).index_select(1, order)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from specframe.core.cache_spec import CacheSpec
+from specframe.core.mapping import ONE_RANK, Mapping
 from specframe.errors import SpecframeError
 from specframe.layers.parameters import ParameterLoader
 from specframe.logs import log
@@ -65,6 +66,30 @@ def check_supported(checkpoint: Checkpoint) -> None:
     TransformersModel.check_config(checkpoint)
 
 
+def check_splits(checkpoint: Checkpoint, num_ranks: int) -> None:
+    """Raise if the model cannot be shared by `num_ranks`. No weights are read."""
+    if num_ranks == 1:
+        return
+    config = checkpoint.config
+    setting = f"tensor_parallel_size {num_ranks}"
+    if not is_native(config):
+        raise SpecframeError(
+            f"{setting} needs a native family, and the model_type {config.model_type!r} of "
+            f"{checkpoint.name} runs on the transformers backend"
+        )
+    for key, size in NATIVE_FAMILIES[config.model_type].split_sizes(config).items():
+        if size % num_ranks:
+            raise SpecframeError(
+                f"{setting} does not divide {key} of {checkpoint.name}, which is {size}"
+            )
+    num_kv_heads = checkpoint.kv_shape.num_heads
+    if num_kv_heads % num_ranks and num_ranks % num_kv_heads:
+        raise SpecframeError(
+            f"{setting} must divide num_key_value_heads of {checkpoint.name}, which is "
+            f"{num_kv_heads}, or be a multiple of it"
+        )
+
+
 def load_model(
     checkpoint: Checkpoint,
     dtype: torch.dtype,
@@ -72,6 +97,7 @@ def load_model(
     num_positions: int,
     *,
     reproducible: bool = False,
+    mapping: Mapping = ONE_RANK,
 ) -> CausalModel:
     """No row's position may reach `num_positions`."""
     _warn_of_unused_layers(checkpoint)
@@ -79,7 +105,9 @@ def load_model(
     if is_native(config):
         family = NATIVE_FAMILIES[config.model_type]
         family.check_config(checkpoint.name, config)
-        load = ParameterLoader(checkpoint, dtype=dtype, device=device, reproducible=reproducible)
+        load = ParameterLoader(
+            checkpoint, dtype=dtype, device=device, reproducible=reproducible, mapping=mapping
+        )
         model = NativeModel(family(config, load, num_positions))
         if schemes := schemes_of(checkpoint):
             log.info(

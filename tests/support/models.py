@@ -109,7 +109,7 @@ def count_rows(llm):
 
 
 def poison_embedding(llm, token):
-    llm._engine.runner.model._embedding[token] = torch.nan
+    llm._engine.runner.model._vocabulary.embedding[token] = torch.nan
 
 
 def assert_all_pages_free(llm):

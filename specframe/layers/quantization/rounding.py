@@ -5,13 +5,14 @@ import math
 import torch
 import torch.nn.functional as F
 
+from specframe.core.math_utils import cdiv
+from specframe.layers.quantization.packing import narrow
 from specframe.layers.quantization.slabs import slabs
 from specframe.model_loader.quantization import Scheme
 from specframe_kernels.decoder.quantized_weight import (
     BAND_OUTPUTS,
     INT4_MIDPOINT,
     QuantizedWeight,
-    Weight,
     concat_weights,
     pack_codes,
     pad_columns,
@@ -20,12 +21,20 @@ from specframe_kernels.decoder.quantized_weight import (
 _LARGEST_CODES = {8: torch.finfo(torch.float8_e4m3fn).max, 4: INT4_MIDPOINT - 1}
 
 
-def quantize(weight: torch.Tensor, scheme: Scheme, device: torch.device) -> Weight:
-    """`weight` [N, K] may be on any device, and is moved a slab at a time."""
-    outputs, inputs = weight.shape
-    multiple = math.lcm(scheme.outputs_per_scale or 1, BAND_OUTPUTS)
-    parts = (weight[rows].to(device).float() for rows in slabs(outputs, inputs, multiple))
-    return concat_weights([_quantize_slab(part, scheme) for part in parts])
+def quantize(
+    weight: torch.Tensor, scheme: Scheme, *, outputs: range, inputs: range, device: torch.device
+) -> QuantizedWeight:
+    """A part of `weight` [N, K], which may be on any device and is moved a slab at a time.
+
+    The scales are those of the whole matrix, so the part's values do not depend on how it is split.
+    """
+    block = scheme.outputs_per_scale or 1
+    skipped = outputs.start % block
+    weight = weight[outputs.start - skipped : cdiv(outputs.stop, block) * block]
+    rows = slabs(len(weight), weight.shape[1], math.lcm(block, BAND_OUTPUTS))
+    rounded = concat_weights([_quantize_slab(weight[x].to(device).float(), scheme) for x in rows])
+    assert isinstance(rounded, QuantizedWeight)
+    return narrow(rounded, range(skipped, skipped + len(outputs)), inputs)
 
 
 def _quantize_slab(weight: torch.Tensor, scheme: Scheme) -> QuantizedWeight:

@@ -11,16 +11,9 @@ import torch
 
 from specframe.core.math_utils import cdiv
 from specframe.errors import SpecframeError
-from specframe.layers.quantization.slabs import slabs
+from specframe.layers.quantization.packing import CodeReader, QuantizedSource
 from specframe.model_loader.quantization import FP8_BY_BLOCK, INT4_TENSORS, MARKING_TENSORS, Scheme
 from specframe.model_loader.weights import Weights
-from specframe_kernels.decoder.quantized_weight import (
-    BAND_OUTPUTS,
-    TILE_INPUTS,
-    QuantizedWeight,
-    pack_codes,
-    pad_columns,
-)
 
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "output_scale", "activation_scale")
@@ -43,7 +36,7 @@ class StoredModule:
     inputs: int
     device: torch.device
 
-    def read(self, schemes: Sequence[Scheme]) -> QuantizedWeight:
+    def open(self, schemes: Sequence[Scheme]) -> QuantizedSource:
         if not schemes and any(map(self._has, INT4_TENSORS)):
             raise SpecframeError(
                 f"{self.name} of {self.weights.model} is packed, and its config.json has no "
@@ -52,15 +45,15 @@ class StoredModule:
         # Draft heads come with DeepSeek's FP8 tensors and a config that does not mention them.
         scheme = max(schemes or [FP8_BY_BLOCK], key=self._likeness)
         if scheme.bits == 8:
-            weight = self._read_fp8(scheme)
+            source = self._read_fp8(scheme)
         elif scheme.method == "compressed-tensors":
-            weight = self._read_pack_quantized(scheme)
+            source = self._read_pack_quantized(scheme)
         elif scheme.method == "gptq":
-            weight = self._read_gptq(scheme)
+            source = self._read_gptq(scheme)
         else:
-            weight = self._read_awq(scheme)
+            source = self._read_awq(scheme)
         self._skip_unused_tensors()
-        return weight
+        return source
 
     def _likeness(self, scheme: Scheme) -> tuple[bool, ...]:
         """compressed-tensors may have several schemes. The tensors show which is this module's."""
@@ -70,7 +63,7 @@ class StoredModule:
             scheme.has_zeros == self._has("weight_zero_point"),
         )
 
-    def _read_fp8(self, scheme: Scheme) -> QuantizedWeight:
+    def _read_fp8(self, scheme: Scheme) -> QuantizedSource:
         """`weight` [N, K] times a scale for each block, for each output, or for all."""
         codes = self._tensor("weight", (self.outputs, self.inputs), torch.float8_e4m3fn)
         is_block = scheme.method == "fp8" and scheme.group_size is not None
@@ -81,12 +74,12 @@ class StoredModule:
         is_scalar = shape == (1, 1) and stored_shape in ((), (1,))
         scales = self._tensor(suffix, stored_shape if is_scalar else shape, *_SCALE_DTYPES)
 
-        def codes_of(rows: slice) -> torch.Tensor:
-            return codes[rows].to(self.device).view(torch.uint8)
+        def read_codes(rows: slice, columns: slice) -> torch.Tensor:
+            return codes[rows, columns].to(self.device).view(torch.uint8)
 
-        return self._assemble(scheme, codes_of, scales.view(shape).T)
+        return self._source(scheme, read_codes, scales.view(shape).T)
 
-    def _read_pack_quantized(self, scheme: Scheme) -> QuantizedWeight:
+    def _read_pack_quantized(self, scheme: Scheme) -> QuantizedSource:
         """Codes [N, K / 8], scales [N, G] and zeros [N / 8, G]."""
         self._check_group_order("weight_g_idx", scheme)
         shape = self._scale_shape(scheme)
@@ -97,32 +90,32 @@ class StoredModule:
             zero_shape = (cdiv(self.outputs, 8), shape[1])
             zeros = _nibbles(self._tensor("weight_zero_point", zero_shape, torch.int32).T)
 
-        def codes_of(rows: slice) -> torch.Tensor:
-            return _nibbles(packed[rows].to(self.device))
+        def read_codes(rows: slice, columns: slice) -> torch.Tensor:
+            return self._unpack(packed[rows], columns, _nibbles)
 
-        return self._assemble(scheme, codes_of, scales.T, zeros)
+        return self._source(scheme, read_codes, scales.T, zeros)
 
-    def _read_gptq(self, scheme: Scheme) -> QuantizedWeight:
+    def _read_gptq(self, scheme: Scheme) -> QuantizedSource:
         """Codes [K / 8, N], scales [G, N] and zeros [G, N / 8]."""
         self._check_group_order("g_idx", scheme)
         packed = self._tensor("qweight", (cdiv(self.inputs, 8), self.outputs), torch.int32)
         scales, packed_zeros = self._scales_and_packed_zeros(scheme)
         zeros = (_nibbles(packed_zeros) + scheme.zero_offset) & 15
 
-        def codes_of(rows: slice) -> torch.Tensor:
-            return _nibbles(packed[:, rows].to(self.device).T)
+        def read_codes(rows: slice, columns: slice) -> torch.Tensor:
+            return self._unpack(packed[:, rows].T, columns, _nibbles)
 
-        return self._assemble(scheme, codes_of, scales, zeros)
+        return self._source(scheme, read_codes, scales, zeros)
 
-    def _read_awq(self, scheme: Scheme) -> QuantizedWeight:
+    def _read_awq(self, scheme: Scheme) -> QuantizedSource:
         """Codes [K, N / 8], scales [G, N] and zeros [G, N / 8]."""
         packed = self._tensor("qweight", (self.inputs, cdiv(self.outputs, 8)), torch.int32)
         scales, packed_zeros = self._scales_and_packed_zeros(scheme)
 
-        def codes_of(rows: slice) -> torch.Tensor:
-            return _awq_nibbles(packed[:, rows.start // 8 : cdiv(rows.stop, 8)].to(self.device)).T
+        def read_codes(rows: slice, columns: slice) -> torch.Tensor:
+            return self._unpack(packed[columns], rows, _awq_nibbles).T
 
-        return self._assemble(scheme, codes_of, scales, _awq_nibbles(packed_zeros))
+        return self._source(scheme, read_codes, scales, _awq_nibbles(packed_zeros))
 
     def _scales_and_packed_zeros(self, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
         _, num_groups = self._scale_shape(scheme)
@@ -131,34 +124,29 @@ class StoredModule:
             self._tensor("qzeros", (num_groups, cdiv(self.outputs, 8)), torch.int32),
         )
 
-    def _assemble(
+    def _source(
         self,
         scheme: Scheme,
-        codes_of: Callable[[slice], torch.Tensor],
+        read_codes: CodeReader,
         scales: torch.Tensor,
         zeros: torch.Tensor | None = None,
-    ) -> QuantizedWeight:
-        """`codes_of` gives some outputs' codes [n, K] on the device, a byte each.
-
-        The rest are [G, N]. A quantised LM head is larger than a layer, so the codes are never on
-        the device twice.
-        """
-        band_words = cdiv(self.inputs, TILE_INPUTS) * TILE_INPUTS * BAND_OUTPUTS * scheme.bits // 32
-        num_bands = cdiv(self.outputs, BAND_OUTPUTS)
-        codes = torch.empty(num_bands, band_words, dtype=torch.int32, device=self.device)
-        for rows in slabs(self.outputs, self.inputs, BAND_OUTPUTS):
-            bands = slice(rows.start // BAND_OUTPUTS, cdiv(rows.stop, BAND_OUTPUTS))
-            codes[bands] = pack_codes(codes_of(rows)[:, : self.inputs], scheme.bits)
-        return QuantizedWeight(
+    ) -> QuantizedSource:
+        """`scales` and `zeros` are [G, N]."""
+        return QuantizedSource(
             bits=scheme.bits,
-            outputs=self.outputs,
-            inputs=self.inputs,
             group_size=scheme.group_size or self.inputs,
             outputs_per_scale=scheme.outputs_per_scale or self.outputs,
-            codes=codes,
-            scales=pad_columns(scales).to(self.device),
-            zeros=None if zeros is None else pad_columns(zeros[:, : self.outputs]).to(self.device),
+            read_codes=read_codes,
+            scales=scales,
+            zeros=zeros,
         )
+
+    def _unpack(
+        self, words: torch.Tensor, span: slice, nibbles_of: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """The codes at `span` of the axis that `words` [m, n] packs. Other words are not read."""
+        codes = nibbles_of(words[:, span.start // 8 : cdiv(span.stop, 8)].to(self.device))
+        return codes.narrow(1, span.start % 8, span.stop - span.start)
 
     def _scale_shape(self, scheme: Scheme) -> tuple[int, int]:
         return (
