@@ -12,11 +12,12 @@ from specframe.contract.drafter import Drafter, TokenDrafter
 from specframe.core.chat_options import ChatOptions
 from specframe.core.sampling_params import SamplingParams
 from specframe.engine.batch_run import OnOutput, run_batch
-from specframe.engine.build import Platform, build_engine
+from specframe.engine.build import Platform
 from specframe.engine.input_processor import Conversation, Prompt
 from specframe.engine.outputs import Output, Piece
 from specframe.engine.request import EngineRequest
 from specframe.engine.shared import SharedEngine
+from specframe.engine.start import start_engine
 from specframe.errors import PromptError, SpecframeError
 from specframe.spec_decode.metrics import DraftCounts
 from specframe.spec_decode.resolve import resolve_cascade
@@ -161,7 +162,7 @@ class LLM:
     ) -> None:
         settings = load_settings(path, arguments)
         cascade = resolve_cascade(settings, drafter)
-        self._engine = build_engine(settings.engine, cascade, platform=platform)
+        self._engine = start_engine(settings.engine, cascade, platform=platform)
         self._engine.input_processor.configure(settings.engine)
         self._shared = SharedEngine(self._engine)
 

@@ -18,8 +18,9 @@ from specframe.bench.workload import (
 from specframe.config.settings import LoadedSettings, Settings
 from specframe.config.speculative import MAX_TREE_NODES
 from specframe.contract.context import Target
-from specframe.engine.build import LoadedTarget, build_engine
+from specframe.engine.build import LoadedTarget
 from specframe.engine.input_processor import InputProcessor
+from specframe.engine.start import start_engine
 from specframe.engine.target import resolve_target
 from specframe.errors import SpecframeError
 from specframe.spec_decode.resolve import ResolvedMode, UserDrafter, resolve_cascade
@@ -98,12 +99,13 @@ def _cases_on_one_target(
     for name, cascade in [(baseline, []), *speculative]:
         is_simulated = bool(cascade) and name in simulated
         samples_alike = not cascade or cascade[0].config.acceptance == "match"
+        engine = start_engine(settings, cascade, loaded=loaded)
         yield BenchCase(
             name=name,
-            backend=EngineBackend(build_engine(settings, cascade, loaded=loaded)),
+            backend=EngineBackend(engine),
             requests=requests,
             baseline=baseline,
-            target=target,
+            target=loaded.target or target,  # which now has its ranks
             is_simulated=is_simulated,
             compares_text=(samples_alike or not options.temperature) and not is_simulated,
         )

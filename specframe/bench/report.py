@@ -22,9 +22,11 @@ _MIN_WAVES_FOR_INTERVAL = 5
 
 def describe_machine(target: Target) -> str:
     dtype = str(target.dtype).removeprefix("torch.")
+    device = f"CPU, {torch.get_num_threads()} threads"
     if target.device.type == "cuda":
-        return f"{torch.cuda.get_device_name(target.device)}, {dtype}"
-    return f"CPU, {torch.get_num_threads()} threads, {dtype}"
+        device = torch.cuda.get_device_name(target.device)
+    ranks = f", {target.mapping.size} ranks" if target.mapping.size > 1 else ""
+    return f"{device}, {dtype}{ranks}"
 
 
 def print_tables(results: Sequence[Result], machine: str) -> None:

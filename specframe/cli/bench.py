@@ -39,6 +39,7 @@ def bench(
     json: Annotated[Path | None, Option(help="Write the figures to this file.")] = None,
     plot: Annotated[Path | None, Option(help="Draw them into this .png, .svg or .pdf.")] = None,
     trust_remote_code: flags.TrustRemoteCode = False,
+    tensor_parallel_size: flags.TensorParallelSize = None,
 ) -> None:
     """Time configs against plain decoding, in one interleaved run."""
     given = locals() | {"concurrency": concurrency.split(",")}
@@ -51,6 +52,7 @@ def bench(
 
     options = validate(BenchOptions, {key: given[key] for key in BenchOptions.model_fields})
     arguments = flags.as_arguments(model, None, trust_remote_code)
+    arguments["tensor_parallel_size"] = tensor_parallel_size
     configs = {
         name: BenchConfig(settings=settings, acceptance_rate=options.acceptance_rate)
         for name, settings in _load_configs(arguments, config or [], method or []).items()

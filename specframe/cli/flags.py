@@ -10,6 +10,9 @@ Config = Annotated[Path | None, Option(help="A YAML, TOML or JSON config file.")
 Method = Annotated[
     str | None, Option(help="The mode; see `specframe modes`. `none` is plain decoding.")
 ]
+TensorParallelSize = Annotated[
+    int | None, Option("--tensor-parallel-size", "-tp", help="The GPUs that share the model.")
+]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the Python code that a model ships with.")
 ]

@@ -26,6 +26,7 @@ def generate(
         bool, Option("--show-drafts", help="Colour accepted drafts, corrections and bonus tokens.")
     ] = False,
     trust_remote_code: flags.TrustRemoteCode = False,
+    tensor_parallel_size: flags.TensorParallelSize = None,
 ) -> None:
     """Generate text. Answers go to stdout; logs, progress and speed go to stderr."""
     if (prompt is None) == (prompts is None):
@@ -49,6 +50,7 @@ def generate(
     except ValidationError as error:
         raise SpecframeError(describe(error)) from None
     arguments = flags.as_arguments(model, method, trust_remote_code)
+    arguments["tensor_parallel_size"] = tensor_parallel_size
     llm = LLM(**arguments) if config is None else LLM.from_config(config, **arguments)
     if show_drafts:
         print_coloured(llm, inputs, params)

@@ -60,7 +60,7 @@ def serve(
     gpu_memory_utilization: Annotated[
         float | None, Option(help="The share of the GPU's memory to use, weights included.")
     ] = None,
-    tensor_parallel_size: Annotated[_Count, Option(help="For vLLM's commands; only 1.")] = None,
+    tensor_parallel_size: flags.TensorParallelSize = None,
     enable_prefix_caching: Annotated[_Switch, Option(help="Default: on.")] = None,
     enforce_eager: Annotated[_Switch, Option(help="Turn CUDA graphs off.")] = None,
     reproducible: Annotated[_Switch, Option(help="Use batch-invariant GEMMs.")] = None,

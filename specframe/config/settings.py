@@ -44,7 +44,7 @@ class Settings(BaseModel):
     )
     num_pages: int | None = Field(default=None, ge=1)
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
-    tensor_parallel_size: int = 1
+    tensor_parallel_size: int = Field(default=1, ge=1)
     enforce_eager: bool = False
     reproducible: bool = False
     enable_prefix_caching: bool = True
@@ -77,14 +77,6 @@ class Settings(BaseModel):
     @classmethod
     def _accept_json(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
-
-    @field_validator("tensor_parallel_size")
-    @classmethod
-    def _refuse_several_ranks(cls, size: int) -> int:
-        """vLLM's scripts often spell out the default."""
-        if size != 1:
-            raise ValueError("it can only be 1, since a model runs on one device")
-        return size
 
     @field_validator("chat_template")
     @classmethod

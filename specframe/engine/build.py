@@ -10,10 +10,11 @@ from specframe.config.settings import Settings
 from specframe.contract.context import Target
 from specframe.contract.metadata import SpecMetadata
 from specframe.core.cache_spec import CacheSpec, RecurrentShape
+from specframe.distributed.leader import Leader
 from specframe.engine.caches import allocate_caches
 from specframe.engine.engine import Engine
 from specframe.engine.input_processor import InputProcessor
-from specframe.engine.target import resolve_target, token_budget
+from specframe.engine.target import ranks_per_device, resolve_target, token_budget
 from specframe.errors import SpecframeError, first_line
 from specframe.executor.cuda_graphs import CudaGraphBackend, GraphBackend, GraphCache
 from specframe.executor.deferred_update import DeferredUpdate
@@ -68,6 +69,8 @@ class LoadedTarget:
     model: CausalModel | None = None
     kv_layers: list[torch.Tensor] = field(default_factory=list)
     warns_of_small_pool: bool = True
+    leader: Leader | None = None  # of the ranks that hold the other shards
+    engine_id: int | None = None  # by which they know an engine that uses them
 
 
 def build_engine(
@@ -76,13 +79,22 @@ def build_engine(
     *,
     loaded: LoadedTarget | None = None,
     platform: Platform | None = None,
+    make_runner: Callable[..., ModelRunner] = ModelRunner,
 ) -> Engine:
+    """One rank's engine, where `loaded.target` says which. `start_engine` starts them all."""
     loaded = loaded or LoadedTarget()
     target = loaded.target or resolve_target(settings)
     loaded.target = target
     try:
         with torch.no_grad(), device_context(target.device):
-            return _build(settings, cascade, target, loaded, platform or Platform())
+            return _build(
+                settings,
+                cascade,
+                target=target,
+                loaded=loaded,
+                platform=platform or Platform(),
+                make_runner=make_runner,
+            )
     except torch.OutOfMemoryError as error:
         cause = first_line(error).split(" If reserved")[0]
         raise SpecframeError(f"{settings.model} does not fit on {target.device}: {cause}") from None
@@ -91,9 +103,11 @@ def build_engine(
 def _build(
     settings: Settings,
     cascade: Sequence[ResolvedMode],
+    *,
     target: Target,
     loaded: LoadedTarget,
     platform: Platform,
+    make_runner: Callable[..., ModelRunner],
 ) -> Engine:
     started = time.perf_counter()
     checkpoint = target.checkpoint
@@ -109,13 +123,17 @@ def _build(
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
 
     # All weights and buffers come before the KV cache, which takes the memory that is left.
-    loaded.memory = loaded.memory or MemoryBudget(target, settings.gpu_memory_utilization)
+    num_sharing = ranks_per_device(settings, target.device)
+    loaded.memory = loaded.memory or MemoryBudget(
+        target, settings.gpu_memory_utilization, num_sharing=num_sharing
+    )
     model = loaded.model or load_model(
         checkpoint,
         target.dtype,
         target.device,
         padded_max_len(target.max_model_len, settings.page_size),
         reproducible=target.reproducible,
+        mapping=target.mapping,
     )
     loaded.model = model
     batch = InputBatch(
@@ -150,10 +168,12 @@ def _build(
     )
     pages = caches.pages
 
-    can_capture = model.capturable and not settings.enforce_eager
+    shares_gpu = target.device.type == "cuda" and num_sharing > 1  # over gloo, which waits
+    can_capture = model.capturable and not (settings.enforce_eager or shares_gpu)
     graph_backend = platform.graph_backend(target.device) if can_capture else None
     graph_rows = int(_PREFILL_GRAPH_WORK / checkpoint.config.hidden_size**2) // 32 * 32
-    runner = ModelRunner(
+    runner = make_runner(
+        mapping=target.mapping,
         model=model,
         kv_layers=caches.target_layers,
         spec=spec,
@@ -180,6 +200,7 @@ def _build(
         mode="+".join(mode.name for mode in cascade) or "plain",
         device=str(target.device),
         dtype=str(target.dtype).removeprefix("torch."),
+        **({"ranks": target.mapping.size} if target.mapping.group else {}),
         kv_tokens=kv_tokens,
         seconds=round(time.perf_counter() - started, 1),
     )

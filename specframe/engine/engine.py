@@ -106,11 +106,12 @@ class Engine:
     @contextmanager
     def timing_phases(self) -> Iterator[PhaseTimer]:
         """Time each phase of the decode steps in this block, which slows them down."""
-        self.runner.timer = PhaseTimer(self.device, self._clock)
+        self.runner.time_phases(True)
+        assert self.runner.timer is not None
         try:
             yield self.runner.timer
         finally:
-            self.runner.timer = None
+            self.runner.time_phases(False)
 
     def _step(self) -> list[EngineRequest]:
         choice = self.draft_length.choose(len(self.scheduler.running))
@@ -155,13 +156,14 @@ class Engine:
         for request_id, slot in scheduled.preempted:
             self._notify("on_preempt", self._requests[request_id], slot)
         self.draft_length.add_requests(len(scheduled.admitted))
-        self.runner.batch.add_pages(scheduled.new_pages)
+        if scheduled.new_pages:
+            self.runner.add_pages(scheduled.new_pages)
         for admitted in scheduled.admitted:
             request = self._requests[admitted.request_id]
             self.runner.add_request(admitted, request.sampling, request.num_logprobs)
             self._notify("on_admit", request, admitted.slot)
-        if self.runner.batch.states is not None:
-            self.runner.batch.states.add_snapshots(scheduled.new_snapshots)
+        if scheduled.new_snapshots:
+            self.runner.add_snapshots(scheduled.new_snapshots)
 
     def _needs_masks(self) -> bool:
         running = self.scheduler.running
@@ -193,7 +195,7 @@ class Engine:
         )
         self._in_flight.append(in_flight)
         if self.runner.timer is not None and output.has_valid_timing:
-            output.end.synchronize()
+            self.runner.wait_for(output)
             self.runner.timer.add_step(["target", *step.launcher.phases], cpu_draft_seconds)
 
     def _process_outputs(self, *, leave_in_flight: int) -> list[EngineRequest]:
@@ -204,7 +206,7 @@ class Engine:
 
     def _process_output(self, step: InFlightStep) -> list[EngineRequest]:
         """Append a step's tokens to their requests, and free those that have finished."""
-        step.output.end.synchronize()
+        self.runner.wait_for(step.output)
         started = self._clock()
         for chunk, logprobs in step.output.read_prompt_logprobs():
             if chunk.request_id in self._requests:  # they hold even if it has been preempted
@@ -278,4 +280,4 @@ class Engine:
     def _notify(self, event: RequestEvent, request: EngineRequest, slot: int) -> None:
         if self.spec.entries:
             with torch.inference_mode():  # an abort comes from outside the step
-                self.spec.notify(event, request.info(slot))
+                self.runner.notify(event, request.info(slot))

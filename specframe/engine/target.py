@@ -1,29 +1,39 @@
 """Resolving the settings to a `Target`: its checkpoint, device, dtype and limits."""
 
+from dataclasses import replace
+
 import jinja2
 import torch
 
 from specframe.config.settings import Settings
 from specframe.contract.context import Target
+from specframe.distributed.groups import join_group
+from specframe.distributed.messages import Build
+from specframe.distributed.torchrun import find_launch
 from specframe.errors import SpecframeError
-from specframe.executor.device import default_dtype, resolve_device, total_memory
+from specframe.executor.device import default_dtype, device_context, resolve_device, total_memory
 from specframe.logs import log
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.models.memory import min_weight_bytes
-from specframe.models.registry import check_supported, is_native
+from specframe.models.registry import check_splits, check_supported, is_native
 
 _DEFAULT_TOKEN_BUDGET = {"cuda": 8192, "cpu": 2048}
 
 
-def resolve_target(settings: Settings) -> Target:
-    device = resolve_device(settings.device)
+def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
+    """Its `mapping` is that of a single rank: see `with_group`."""
+    size = settings.tensor_parallel_size
+    device = _device_of_rank(settings, local_rank)
     dtype = default_dtype(device) if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if dtype == torch.float64 and device.type == "cuda":
         raise SpecframeError("dtype float64 runs on the CPU only")
     if settings.reproducible and device.type == "cpu":
         if dtype.itemsize == 2:
             raise SpecframeError("reproducible: true in 16 bits needs a GPU; use dtype float32")
-        log.warning("reproducible changes GPU kernels only; on the CPU rounding almost never shows")
+        if size == 1:
+            log.warning(
+                "reproducible changes GPU kernels only; on the CPU rounding almost never shows"
+            )
     checkpoint = Checkpoint(
         settings.model,
         random_weights=settings.load_format == "dummy",
@@ -34,12 +44,13 @@ def resolve_target(settings: Settings) -> Target:
         quantization=settings.quantization,
     )
     check_supported(checkpoint)
+    check_splits(checkpoint, size)
     if settings.reproducible and device.type == "cuda" and not is_native(checkpoint.config):
         raise SpecframeError(
             f"reproducible: true needs the native decoder, and {checkpoint.name} runs on "
             "transformers' kernels; in float32, rounding almost never shows"
         )
-    _check_memory(checkpoint, device, dtype)
+    _check_memory(checkpoint, device, dtype, num_devices=size // ranks_per_device(settings, device))
     _ = checkpoint.tokenizer, checkpoint.eos_token_ids  # damage should show before the weights load
     if settings.chat_template is not None:
         _set_chat_template(checkpoint, settings.chat_template)
@@ -59,8 +70,55 @@ def resolve_target(settings: Settings) -> Target:
     )
 
 
+def with_group(target: Target, settings: Settings, build: Build, *, rank: int) -> Target:
+    """The same target as one rank of several. It returns once they have all called this."""
+    device = target.device
+    with device_context(device):
+        mapping = join_group(
+            build.store,
+            name=str(build.engine_id),
+            rank=rank,
+            size=settings.tensor_parallel_size,
+            device=device,
+            uses_nccl=device.type == "cuda" and ranks_per_device(settings, device) == 1,
+        )
+    return replace(target, mapping=mapping)
+
+
+def ranks_per_device(settings: Settings, device: torch.device) -> int:
+    """Each rank has a GPU to itself, unless the settings name one for all."""
+    is_shared = device.type == "cpu" or settings.device.startswith("cuda:")
+    return _num_local_ranks(settings) if is_shared else 1
+
+
 def token_budget(settings: Settings, device: torch.device) -> int:
     return settings.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET[device.type]
+
+
+def _num_local_ranks(settings: Settings) -> int:
+    launch = find_launch(settings.tensor_parallel_size)
+    return launch.num_local_ranks if launch else settings.tensor_parallel_size
+
+
+def _device_of_rank(settings: Settings, local_rank: int) -> torch.device:
+    device = resolve_device(settings.device)
+    if settings.tensor_parallel_size == 1 or device.type == "cpu":
+        return device
+    if ranks_per_device(settings, device) > 1:
+        log.warning(
+            "all ranks share one GPU, over gloo and without graphs, which is for tests only; "
+            "to choose GPUs, set CUDA_VISIBLE_DEVICES and not device",
+            device=settings.device,
+        )
+    if settings.device.startswith("cuda:"):
+        return device
+    if _num_local_ranks(settings) > torch.cuda.device_count():
+        raise SpecframeError(
+            f"tensor_parallel_size {settings.tensor_parallel_size} needs "
+            f"{_num_local_ranks(settings)} GPUs on this machine, and torch finds "
+            f"{torch.cuda.device_count()}"
+        )
+    return torch.device("cuda", local_rank)
 
 
 def _set_chat_template(checkpoint: Checkpoint, template: str) -> None:
@@ -74,9 +132,11 @@ def _set_chat_template(checkpoint: Checkpoint, template: str) -> None:
         return
 
 
-def _check_memory(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+def _check_memory(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, num_devices: int
+) -> None:
     """By a lower bound, before the download. On the CPU, running out kills without a message."""
-    needed = min_weight_bytes(checkpoint, dtype, device)
+    needed = min_weight_bytes(checkpoint, dtype, device) / num_devices
     if needed > (available := total_memory(device)):
         raise SpecframeError(
             f"{checkpoint.name} does not fit on {device}: its weights need at least "

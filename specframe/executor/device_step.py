@@ -1,6 +1,8 @@
 """The device's work in one step: draft, target forward, verify, commit, drafter update.
 
-Nothing here waits for the device, so all of it can be captured in one CUDA graph.
+Nothing here waits for the device, so all of it can be captured in one CUDA graph. Under tensor
+parallelism every rank drafts and verifies, and then takes rank 0's drafts and verdict: a plugin
+that draws its own random numbers would otherwise give each rank another text.
 """
 
 import contextlib
@@ -12,12 +14,14 @@ import torch
 
 from specframe.contract.step_data import Drafts, StepOutcome
 from specframe.contract.worker import Phase
+from specframe.core.mapping import Mapping
 from specframe.executor.async_output import SamplerOutput
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.input_batch import InputBatch
 from specframe.executor.prefill_inputs import PrefillInputs, PrefillSize
 from specframe.executor.prompt_logprobs import ScoredChunk, score_chunk
 from specframe.executor.timing import PhaseTimer
+from specframe.layers.collectives import broadcast, from_rank_zero
 from specframe.models.base import CausalModel, ModelOutput
 from specframe.spec_decode.cascade import SpecComponents
 from specframe.spec_decode.draft_backend import EngineDraftBackend
@@ -66,6 +70,7 @@ class StepState:
 class DeviceStep:
     """A step with chains, or with no drafts. `TreeStep` drafts and verifies trees instead."""
 
+    mapping: Mapping
     model: CausalModel
     kv_layers: list[torch.Tensor]
     spec: SpecComponents
@@ -104,6 +109,7 @@ class DeviceStep:
             self.draft_buffers,
             has_request_drafts=self.shape.has_request_drafts,
         )
+        broadcast(drafts.tokens, self.mapping)
         can_shrink = drafts.tokens.is_cpu and not self.uses_graphs and self.prefill is None
         return self._without_padding(drafts) if can_shrink else drafts
 
@@ -200,8 +206,9 @@ class DeviceStep:
         """Verify `drafts` against `logits` [B, k + 1, V], and append the tokens that result."""
         sampling = SamplingBatchInfo(self.batch.sampling_pools, slots, self.shape.features)
         has_drafts = drafts.tokens.shape[1] > 0
+        verdict = self.spec.verify(logits, drafts, sampling)
         return self._commit(
-            self.spec.verify(logits, drafts, sampling),
+            Verdict(*from_rank_zero(verdict, self.mapping)),
             logits=logits,
             sampling=sampling,
             num_drafts=drafts.counts,

@@ -5,6 +5,7 @@ import torch
 from specframe.contract.context import Target
 from specframe.errors import SpecframeError
 from specframe.executor.device import total_memory
+from specframe.layers.collectives import smallest
 from specframe.model_loader.checkpoint import mlp_size_of
 
 _GPU_MEMORY_SHARE = 0.85  # of what is free
@@ -15,7 +16,10 @@ _CPU_MEMORY_SHARE = 0.25  # reserved only: the system commits a page when it is 
 class MemoryBudget:
     """Made before the weights load, so that it can tell the engine's memory from any other."""
 
-    def __init__(self, target: Target, gpu_memory_utilization: float | None) -> None:
+    def __init__(
+        self, target: Target, gpu_memory_utilization: float | None, *, num_sharing: int = 1
+    ) -> None:
+        self._num_sharing = num_sharing  # the ranks on this device
         self._target = target
         self._share = gpu_memory_utilization if target.device.type == "cuda" else None
         self._reserved_by_others = 0  # such as an earlier `LLM` of this process
@@ -30,7 +34,11 @@ class MemoryBudget:
             )
 
     def cache_bytes(self, *, token_budget: int, max_decode_rows: int) -> float:
-        """What caches may still take, beside one step's activations."""
+        """What caches may still take, beside one step's activations. All ranks get one answer."""
+        own = self._own_cache_bytes(token_budget, max_decode_rows) / self._num_sharing
+        return smallest(own, self._target.mapping, self._target.device)
+
+    def _own_cache_bytes(self, token_budget: int, max_decode_rows: int) -> float:
         device = self._target.device
         if device.type != "cuda":
             return total_memory(device) * _CPU_MEMORY_SHARE

@@ -9,7 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from specframe.contract.drafter import DraftTree
+from specframe.contract.resources import RequestInfo
 from specframe.contract.step_data import Drafts
+from specframe.core.mapping import Mapping
 from specframe.executor.async_output import AsyncOutput, scores_to_cpu
 from specframe.executor.cuda_graphs import GraphCache
 from specframe.executor.deferred_update import DeferredUpdate
@@ -21,8 +23,8 @@ from specframe.executor.step_shapes import StepShapes
 from specframe.executor.timing import Clock, DeviceEvent, PhaseTimer
 from specframe.executor.tree_step import TreeResources, TreeStep
 from specframe.models.base import CausalModel
-from specframe.scheduler.output import AdmittedRequest, SchedulerOutput
-from specframe.spec_decode.cascade import SpecComponents
+from specframe.scheduler.output import AdmittedRequest, NewPage, NewSnapshot, SchedulerOutput
+from specframe.spec_decode.cascade import RequestEvent, SpecComponents
 from specframe.spec_decode.cpu_drafters import CpuDrafts
 from specframe.spec_decode.draft_buffers import DraftBuffers
 from specframe.spec_decode.tree_buffers import TreeBuffers
@@ -57,6 +59,7 @@ class ModelRunner:
     def __init__(
         self,
         *,
+        mapping: Mapping,
         model: CausalModel,
         kv_layers: list[torch.Tensor],
         spec: SpecComponents,
@@ -72,6 +75,7 @@ class ModelRunner:
         self.batch = batch
         self.graphs = graphs
         self.timer: PhaseTimer | None = None  # if set, decode steps are timed by phase
+        self._mapping = mapping
         self._spec = spec
         self._deferred_update = deferred_update
         self._clock = clock
@@ -132,6 +136,19 @@ class ModelRunner:
         self.batch.add_request(request, sampling, num_logprobs)
         if self._deferred_update is not None:
             self._deferred_update.reset(request.slot)
+
+    def add_pages(self, pages: Sequence[NewPage]) -> None:
+        self.batch.add_pages(pages)
+
+    def add_snapshots(self, snapshots: Sequence[NewSnapshot]) -> None:
+        assert self.batch.states is not None
+        self.batch.states.add_snapshots(snapshots)
+
+    def notify(self, event: RequestEvent, request: RequestInfo) -> None:
+        self._spec.notify(event, request, with_cpu_drafters=self._mapping.rank == 0)
+
+    def time_phases(self, is_on: bool) -> None:
+        self.timer = PhaseTimer(self.batch.device, self._clock) if is_on else None
 
     def split(self, scheduled: SchedulerOutput) -> list[SchedulerOutput]:
         """The batches to launch. A prefill runs apart from trees, or if both then get graphs."""
@@ -218,6 +235,9 @@ class ModelRunner:
             end=DeviceEvent(self.batch.device, self._clock),
         )
 
+    def wait_for(self, output: AsyncOutput) -> None:
+        output.end.synchronize()
+
     def _launcher(
         self, shape: StepShape, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts
     ) -> StepLauncher:
@@ -252,6 +272,7 @@ class ModelRunner:
         if self._spec.device_drafters.entries:
             drafter_slots = self._drafter_slots.fill(scheduled.decode_slots, shape.batch_size)
         return make_step(
+            mapping=self._mapping,
             model=self.model,
             kv_layers=self.kv_layers,
             spec=self._spec,

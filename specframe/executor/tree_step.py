@@ -7,10 +7,11 @@ import torch
 from specframe.contract.step_data import Drafts
 from specframe.executor.async_output import TreeOutput
 from specframe.executor.device_step import DeviceStep, StepState
+from specframe.layers.collectives import broadcast, from_rank_zero
 from specframe.models.base import ModelOutput
 from specframe.spec_decode.tree_buffers import TreeBuffers
 from specframe.spec_decode.trees import DraftSize
-from specframe_kernels import SamplingBatchInfo, Verdict, verify_tree
+from specframe_kernels import SamplingBatchInfo, TreeVerdict, Verdict, verify_tree
 from specframe_kernels.decoder.indexing import take_elements, take_rows
 from specframe_kernels.decoder.kv_commit import KVLayers, commit_kv
 from specframe_kernels.decoder.token_table import gather_candidates
@@ -45,6 +46,7 @@ class TreeStep(DeviceStep):
             DraftSize(num_nodes=shape.num_nodes, depth=shape.num_drafts),
             proposals,
         )
+        broadcast(proposals, self.mapping)
         trees = self._trees
         merge_proposals(
             trees,
@@ -78,6 +80,7 @@ class TreeStep(DeviceStep):
                 num_drafts=nodes.num_nodes,
                 max_depth=self.shape.num_drafts,
             )
+            verdict = self._from_rank_zero(verdict)
 
             # The commit: the accepted path's KV, rows and tokens move to where a chain's would be.
             commit_kv(
@@ -109,6 +112,11 @@ class TreeStep(DeviceStep):
             outcome = self._outcome(tokens, rows, _take(model_output, path_rows), logits, outputs)
         outcome = replace(outcome, tree_tokens=tree_tokens, tree_logits=tree_logits)
         return StepState(outcome=outcome, outputs=outputs)
+
+    def _from_rank_zero(self, verdict: TreeVerdict) -> TreeVerdict:
+        fields = vars(verdict)
+        tensors = from_rank_zero(list(fields.values()), self.mapping)
+        return TreeVerdict(**dict(zip(fields, tensors, strict=True)))
 
 
 def _take(output: ModelOutput, rows: torch.Tensor) -> ModelOutput:

@@ -17,7 +17,9 @@ class Plugin:
     """One mode's hooks over the defaults, in a manager that no other plugin is part of."""
 
     def __init__(self, implementation: object, distribution: str) -> None:
+        self.implementation = implementation
         self.distribution = distribution
+        self.overrides: list[object] = []
         self._manager = pluggy.PluginManager("specframe")
         self._manager.add_hookspecs(hookspecs)
         self._manager.register(defaults)
@@ -40,6 +42,7 @@ class Plugin:
 
     def override(self, hooks: object) -> None:
         self._manager.register(hooks)
+        self.overrides.append(hooks)
 
     def implements(self, hook: str) -> bool:
         implementations = getattr(self._manager.hook, hook).get_hookimpls()

@@ -18,11 +18,12 @@ from typing import Any
 
 from specframe.config.settings import load_settings
 from specframe.core.sampling_params import SamplingParams
-from specframe.engine.build import build_engine
 from specframe.engine.engine import Engine
 from specframe.engine.loop import EngineLoop
 from specframe.engine.request import EngineRequest
+from specframe.engine.start import start_engine
 from specframe.errors import SpecframeError, first_line
+from specframe.executor.rank_runners import LeadingRunner
 from specframe.logs import log, log_to_stderr
 from specframe.serve import tokenizer_service
 from specframe.serve.choice import Choice
@@ -55,7 +56,7 @@ class _PreparedRequest:
 
 
 _Received = AddRequest | AbortRequest | TokenizerRequest
-_Ready = _PreparedRequest | AbortRequest | TokenizerReply
+_Ready = _PreparedRequest | AbortRequest | TokenizerReply | EngineDied
 _Inbox = SimpleQueue[_Ready]
 
 
@@ -134,6 +135,8 @@ class _EngineServer:
         return requests
 
     def _handle(self, message: _Ready) -> None:
+        if isinstance(message, EngineDied):
+            raise SpecframeError(message.cause)
         if isinstance(message, TokenizerReply):  # only this thread writes to the connection
             self._connection.send(message)
             return
@@ -225,10 +228,13 @@ def main(connection: Connection) -> None:
     try:
         config_path, arguments = received.get()
         settings = load_settings(config_path, arguments)
-        engine = build_engine(settings.engine, resolve_cascade(settings, None))
+        engine = start_engine(settings.engine, resolve_cascade(settings, None))
         engine.input_processor.checkpoint.require_tokenizer("serving")
         engine.input_processor.configure(settings.engine)
         server = _EngineServer(engine, connection, inbox)
+        if isinstance(engine.runner, LeadingRunner):  # an idle server must notice a dead rank too
+            ended = engine.runner.leader.ended
+            ended.add_done_callback(lambda _: inbox.put(EngineDied(cause=str(ended.result()))))
         gc.freeze()  # or a full collection would walk all of torch and transformers
         threading.Thread(target=server.prepare_forever, args=(received,), daemon=True).start()
         ready = EngineReady(

@@ -3,6 +3,7 @@
 serve run specframe.serve.ray_app:build config=FILE replicas=2
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specframe.config.settings import load_settings
 from specframe.config.validation import validate
+from specframe.errors import SpecframeError
 from specframe.serve.app import create_app
 from specframe.serve.engine_client import EngineClient
 from specframe.serve.options import ServeOptions
@@ -23,7 +25,7 @@ class _RayOptions(ServeOptions):
     config: Path
     replicas: int = Field(default=1, ge=1)
     cpus: float = Field(default=1, ge=0)  # for each replica
-    gpus: float = Field(default=0, ge=0, le=1)
+    gpus: float = Field(default=0, ge=0)
     trust_remote_code: bool = False
 
 
@@ -56,13 +58,18 @@ def build(args: dict[str, str]) -> Any:
     options = validate(_RayOptions, args)
     path = options.config.expanduser().resolve()
     arguments = {"trust_remote_code": options.trust_remote_code or None}
-    max_num_seqs = load_settings(path, arguments).engine.max_num_seqs
+    settings = load_settings(path, arguments).engine
+    size = settings.tensor_parallel_size
+    if options.gpus and math.ceil(options.gpus) != size:
+        raise SpecframeError(
+            f"gpus is {options.gpus:g} for each replica, and tensor_parallel_size is {size}"
+        )
     deployment = serve.deployment(
         _Replica,
         name="specframe",
         num_replicas=options.replicas,
         # The rest wait in Ray's router, for whichever replica is free first.
-        max_ongoing_requests=max_num_seqs,
+        max_ongoing_requests=settings.max_num_seqs,
         max_queued_requests=max(options.max_queue, 1),
         graceful_shutdown_timeout_s=120,
         ray_actor_options={"num_cpus": options.cpus, "num_gpus": options.gpus},

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import ipaddress
+import os
 import signal
 import socket
 import time
@@ -44,6 +45,8 @@ class _DrainingServer(uvicorn.Server):
 
 
 def run_server(options: ServeOptions, host: str, port: int, drain_seconds: int) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _follow_unless_rank_zero(options)
     with _bind(host, port) as listener:  # before the weights load, so that a taken port fails fast
         address = listener.getsockname()[0]
         if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
@@ -52,6 +55,14 @@ def run_server(options: ServeOptions, host: str, port: int, drain_seconds: int) 
         # and the exit status must say so.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         asyncio.run(_serve(options, listener, drain_seconds))
+
+
+def _follow_unless_rank_zero(options: ServeOptions) -> None:
+    """Of the ranks that `torchrun` has started, only the first serves HTTP."""
+    from specframe.config.settings import load_settings
+    from specframe.engine.follower import follow_if_launched
+
+    follow_if_launched(load_settings(options.config, options.arguments).engine.tensor_parallel_size)
 
 
 async def _serve(options: ServeOptions, listener: socket.socket, drain_seconds: int) -> None:

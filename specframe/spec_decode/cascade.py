@@ -59,13 +59,13 @@ class SpecComponents:
         num_nodes = max((entry.max_nodes for entry in self.entries), default=0)
         return DraftSize(num_nodes=num_nodes, depth=self.max_drafts)
 
-    def notify(self, event: RequestEvent, request: RequestInfo) -> None:
+    def notify(self, event: RequestEvent, request: RequestInfo, *, with_cpu_drafters: bool) -> None:
         """Tell the resource managers and the CPU drafters that a request gained or lost a slot."""
-        for entry in self.entries:
+        for entry in self.entries if with_cpu_drafters else self.device_drafters.entries:
             manager = entry.context.resource_manager
             with entry.faults.contained(manager, event):
                 getattr(manager, event)(request)
-        for drafter in self.cpu_drafters:
+        for drafter in self.cpu_drafters if with_cpu_drafters else ():
             if event == "on_admit":
                 drafter.add_request(request)
             else:
@@ -103,6 +103,7 @@ def build_spec_components(
         drafter = plugin.call_hook(
             "get_spec_drafter", Drafter, TokenDrafter, config=mode.config, context=context
         )
+        is_on_several_ranks = isinstance(drafter, Drafter) and target.mapping.size > 1
         entry = CascadeEntry(
             index=index,
             name=mode.name,
@@ -110,7 +111,7 @@ def build_spec_components(
             config=mode.config,
             context=context,
             drafter=drafter,
-            faults=FaultLog(mode.name),
+            faults=FaultLog(mode.name, is_fatal=is_on_several_ranks),
         )
         entries.append(entry)
         samplers[mode.name] = _build_sampler(mode, context)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from specframe.errors import describe_fault
+from specframe.errors import SpecframeError, describe_fault
 from specframe.logs import log
 
 OUTSIDE_VOCABULARY = "it returned an id outside the vocabulary"
@@ -11,9 +11,13 @@ MALFORMED_TREE = "it returned a tree with a parent that is neither -1 nor an ear
 
 
 class FaultLog:
-    """One mode's faults. Each kind is logged once."""
+    """One mode's faults. Each kind is logged once.
 
-    def __init__(self, mode: str) -> None:
+    With `is_fatal` an exception is raised instead, since the other ranks may be in a collective.
+    """
+
+    def __init__(self, mode: str, *, is_fatal: bool = False) -> None:
+        self._is_fatal = is_fatal
         self.causes: dict[tuple[str, str], str] = {}  # by method and kind of fault
         self._mode = mode
 
@@ -24,6 +28,9 @@ class FaultLog:
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # `sys.exit` and `CancelledError` too
+            if self._is_fatal:
+                where = f"{type(component).__name__}.{method} of {self._mode}"
+                raise SpecframeError(f"{where} raised {describe_fault(error)}") from error
             self.report(component, method, type(error).__name__, describe_fault(error))
 
     def report(self, component: object, method: str, kind: str, detail: str = "") -> None:

@@ -42,7 +42,10 @@ def train_head(options: TrainingOptions, clock: Callable[[], float] = time.monot
     folder = RunFolder(options.out.expanduser(), identity)
     prompts = read_prompts(options.prompts) if options.prompts and not folder.has_state else None
     arguments = {"model": options.model, "trust_remote_code": options.trust_remote_code or None}
-    target = resolve_target(load_settings(None, arguments).engine)
+    settings = load_settings(None, arguments).engine
+    if settings.tensor_parallel_size > 1:
+        raise SpecframeError("a head is trained on one device, so tensor_parallel_size must be 1")
+    target = resolve_target(settings)
     target = replace(target, max_model_len=min(options.max_length, target.max_model_len))
     new_head = functools.partial(
         plugin.call_hook,

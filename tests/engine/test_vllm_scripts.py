@@ -163,7 +163,7 @@ def test_a_tokenizer_and_a_template_may_lie_beside_the_config(tiny, tmp_path):
         ({"hf_overrides": {"model_type": "gpt2"}}, "cannot change model_type"),
         ({"block_size": 4, "page_size": 4}, "are one setting"),
         ({"gpu_memory_utilization": 90}, "gpu_memory_utilization: .* less than or equal to 1"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size: it can only be 1"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size"),
     ],
 )
 def test_bad_settings_are_named(tiny, settings, message):

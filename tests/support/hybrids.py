@@ -39,10 +39,11 @@ _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 
 _VISION |= {"out_hidden_size": _WIDTH, "num_position_embeddings": 4}
 
 
-def hybrid_model(family, seed=0):
+def hybrid_model(family, seed=0, sizes=None):
     """`qwen3_5` and `qwen3_5_moe` are multimodal wrappers, and the others text models."""
     text = _TEXT | {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}
     text |= {"qwen3_5_moe": _EXPERTS, "qwen3_next": _DENSE | _EXPERTS}.get(family, _DENSE)
+    text |= sizes or {}
     torch.manual_seed(seed)
     if family in ("qwen3_5", "qwen3_5_moe"):
         config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=_VISION)
@@ -62,9 +63,9 @@ def hybrid_model(family, seed=0):
     return model.eval()
 
 
-def save_hybrid(folder, family="qwen3_5", seed=0, **config_changes):
+def save_hybrid(folder, family="qwen3_5", seed=0, sizes=None, **config_changes):
     """All but `qwen3_5_text` get a random MTP module, which transformers does not know of."""
-    hybrid_model(family, seed).save_pretrained(folder)
+    hybrid_model(family, seed, sizes).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
     if family != "qwen3_5_text":

@@ -1,0 +1,1 @@
+"""The processes of tensor parallelism: starting or joining them, their links, and their end."""

@@ -1,0 +1,119 @@
+"""Tensor parallelism's model runners. Rank 0 decides, and the others repeat its calls.
+
+Each call carries plain data, from which every rank works out the same shapes and graphs.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specframe import interrupts
+from specframe.contract.drafter import DraftTree
+from specframe.contract.resources import RequestInfo
+from specframe.distributed.leader import Leader
+from specframe.distributed.messages import Call
+from specframe.executor.async_output import AsyncOutput
+from specframe.executor.model_runner import ModelRunner, PreparedStep
+from specframe.scheduler.output import AdmittedRequest, NewPage, NewSnapshot, SchedulerOutput
+from specframe.spec_decode.cascade import RequestEvent
+from specframe.spec_decode.cpu_drafters import CpuDrafts
+from specframe.spec_decode.trees import PrunedTree
+from specframe_kernels import SamplingRequest
+
+
+class LeadingRunner(ModelRunner):
+    """It overrides every method that changes the device's state."""
+
+    def __init__(self, *, leader: Leader, engine_id: int, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.leader = leader
+        self._engine_id = engine_id
+        weakref.finalize(self, leader.drop_engine, engine_id)
+
+    def add_request(
+        self, request: AdmittedRequest, sampling: SamplingRequest, num_logprobs: int | None
+    ) -> None:
+        with self._together("add_request", request, sampling, num_logprobs):
+            super().add_request(request, sampling, num_logprobs)
+
+    def add_pages(self, pages: Sequence[NewPage]) -> None:
+        with self._together("add_pages", pages):
+            super().add_pages(pages)
+
+    def add_snapshots(self, snapshots: Sequence[NewSnapshot]) -> None:
+        with self._together("add_snapshots", snapshots):
+            super().add_snapshots(snapshots)
+
+    def notify(self, event: RequestEvent, request: RequestInfo) -> None:
+        if self.leader.ended.done():  # the engine frees its requests after a failure
+            super().notify(event, request)
+            return
+        with self._together("notify", event, request):
+            super().notify(event, request)
+
+    def time_phases(self, is_on: bool) -> None:
+        with self._together("time_phases", is_on):
+            super().time_phases(is_on)
+
+    def prepare(
+        self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts, *, runs_cascade: bool
+    ) -> PreparedStep:
+        with self._together("prepare", scheduled, cpu_drafts, runs_cascade):
+            return super().prepare(scheduled, cpu_drafts, runs_cascade=runs_cascade)
+
+    def read_drafts(self, step: PreparedStep) -> list[DraftTree]:
+        with self._together("read_drafts"):
+            return super().read_drafts(step)
+
+    def prune(self, step: PreparedStep, trees: Sequence[PrunedTree]) -> PreparedStep:
+        with self._together("prune", trees):
+            return super().prune(step, trees)
+
+    def set_grammar_masks(self, slots: list[int], masks: NDArray[np.int32]) -> None:
+        with self._together("set_grammar_masks", slots, masks):
+            super().set_grammar_masks(slots, masks)
+
+    def execute(self, step: PreparedStep) -> AsyncOutput:
+        with self._together("execute"):
+            return super().execute(step)
+
+    def wait_for(self, output: AsyncOutput) -> None:
+        super().wait_for(output)
+        self.leader.raise_if_ended()  # aborted collectives finish too, with wrong values
+
+    @contextlib.contextmanager
+    def _together(self, method: str, *arguments: object) -> Iterator[None]:
+        # Ctrl-C waits for the call's end, so that the ranks stay in step and can go on.
+        with interrupts.deferred(), self.leader.together(Call(self._engine_id, method, arguments)):
+            yield
+
+
+class FollowingRunner:
+    """Takes a `LeadingRunner`'s calls, which leave out the step that is under way."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self.add_request = runner.add_request
+        self.add_pages = runner.add_pages
+        self.add_snapshots = runner.add_snapshots
+        self.notify = runner.notify
+        self.time_phases = runner.time_phases
+        self.set_grammar_masks = runner.set_grammar_masks
+
+    def prepare(
+        self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts, runs_cascade: bool
+    ) -> None:
+        self._step = self._runner.prepare(scheduled, cpu_drafts, runs_cascade=runs_cascade)
+
+    def read_drafts(self) -> None:
+        self._runner.read_drafts(self._step)
+
+    def prune(self, trees: Sequence[PrunedTree]) -> None:
+        self._step = self._runner.prune(self._step, trees)
+
+    def execute(self) -> None:
+        self._runner.execute(self._step)
