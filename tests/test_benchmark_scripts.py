@@ -118,3 +118,10 @@ def test_request_drafts_goes_on_after_a_part_fails(script, tiny, monkeypatch, ca
     request_drafts.predictions(llm, rounds=1)
     out = capsys.readouterr().out
     assert (out.count("same text: True"), out.count("the peak grows by")) == (5, 1)
+
+
+def test_rank_share(script, tiny, tmp_path, monkeypatch):
+    rank_share = script("rank_share")
+    monkeypatch.setattr(rank_share, "CONTEXT", 20)
+    tree = rank_share.TREE | {"model": save_untrained_head("eagle3", tiny, tmp_path)}
+    assert list(rank_share.measure(tree, model=tiny)) == ["plain", "a tree of 31 nodes"]

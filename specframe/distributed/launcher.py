@@ -22,6 +22,7 @@ def lead(size: int, device: torch.device, *, follower_module: str) -> Leader:
         cores = max(len(os.sched_getaffinity(0)) // size, 1)
         torch.set_num_threads(min(torch.get_num_threads(), cores))
     environment = os.environ | {
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "OMP_NUM_THREADS": str(torch.get_num_threads()),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }

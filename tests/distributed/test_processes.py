@@ -10,12 +10,13 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from specframe import Drafter, Drafts, SamplingParams, SpecframeError
+from specframe import LLM, Drafter, Drafts, SamplingParams, SpecframeError
 from support.models import ids, tiny_llm
 from support.servers import COMPLETION_ROUTE, KEY, Server, eventually, serving, write_config
 
@@ -214,3 +215,19 @@ def test_an_idle_server_notices_a_dead_rank(tiny, tmp_path):
         (follower,) = followers_of(server.process.pid)
         follower.kill()
         eventually(lambda: "rank 1 was ended by signal 9" in server.log.read_text(), 10)
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+@pytest.mark.parametrize("config", ["fastest", "dspark", "mtp"])
+def test_the_real_model_on_three_ranks(config):
+    model = os.environ.get("SMOLLM2_135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    settings = {"model": model, "device": "cpu", "max_num_seqs": 4, "max_model_len": 512}
+    path = Path(__file__).parents[2] / "examples" / f"{config}.yaml"
+    chats = [[{"role": "user", "content": x}] for x in ("Say hello.", "How do tides work?")]
+    llm = LLM.from_config(path, tensor_parallel_size=3, **settings)
+    plain = LLM(**settings)
+    for temperature in (0, 1):
+        params = SamplingParams(max_tokens=40, temperature=temperature, seed=1)
+        assert ids(llm.chat(chats, params)) == ids(plain.chat(chats, params))
+    assert sum(counts.num_drafts for counts in llm.draft_counts().values())

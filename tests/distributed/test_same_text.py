@@ -3,15 +3,13 @@
 import functools
 import gc
 import json
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from specframe import LLM, Drafter, Drafts, SamplingParams
+from specframe import Drafter, Drafts, SamplingParams
 from specframe.engine import start
 from support.agreement import assert_logprobs_match
 from support.drafters import Oracle, TreeOracle
@@ -253,19 +251,3 @@ def test_bench(on_ranks, tiny, run):
     flags = ["--model", tiny, "--method", "ngram", "--sample", 1, "--max-tokens", 4, "-tp", size]
     status, out, _ = run("bench", *flags)
     assert (status, out.count("3 of 3"), f"{size} ranks" in out) == (0, 2, True)
-
-
-@pytest.mark.slow
-@pytest.mark.real_model
-@pytest.mark.parametrize("config", ["fastest", "dspark", "mtp"])
-def test_the_real_model_on_three_ranks(config):
-    model = os.environ.get("SMOLLM2_135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    settings = {"model": model, "device": "cpu", "max_num_seqs": 4, "max_model_len": 512}
-    path = Path(__file__).parents[2] / "examples" / f"{config}.yaml"
-    chats = [[{"role": "user", "content": x}] for x in ("Say hello.", "How do tides work?")]
-    llm = LLM.from_config(path, tensor_parallel_size=3, **settings)
-    plain = LLM(**settings)
-    for params in (GREEDY, SEEDED):
-        outputs = llm.chat(chats, replace(params, max_tokens=40))
-        assert ids(outputs) == ids(plain.chat(chats, replace(params, max_tokens=40)))
-    assert sum(counts.num_drafts for counts in llm.draft_counts().values())
