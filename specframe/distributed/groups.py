@@ -1,10 +1,12 @@
 """Process groups that stand apart from torch.distributed's default one, which is the program's."""
 
+import contextlib
 import os
 import socket
+import threading
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,9 @@ LOOPBACK = "127.0.0.1"
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=1)  # every rank has just said that it is ready
 # A last resort, for a rank that is frozen. It must outlast the slowest rank's loading of weights.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# Only these choose the interface, and they are read as the connections are made.
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_ENVIRONMENT_LOCK = threading.Lock()  # or one thread could restore them while another connects
 
 
 class StoreAddress(NamedTuple):
@@ -40,12 +45,26 @@ def join_group(
 ) -> Mapping:
     """It returns once all ranks have joined. Groups on one store need different names."""
     store = dist.PrefixStore(name, dist.TCPStore(*address, timeout=_RENDEZVOUS_TIMEOUT))
-    # Only these variables choose the interface, and they are read as the connections are made.
-    interfaces = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
-    with mock.patch.dict(os.environ, interfaces if address.host == LOOPBACK else {}):
+    with _on_loopback() if address.host == LOOPBACK else contextlib.nullcontext():
         group = _new_group(store, rank=rank, size=size, device=device, uses_nccl=uses_nccl)
         dist.all_reduce(torch.zeros(1, device=device), group=group)  # NCCL connects on first use
     return Mapping(rank=rank, size=size, group=group)
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """It touches no other variable, since NCCL's threads and the program's may be reading them."""
+    with _ENVIRONMENT_LOCK:
+        earlier = {name: os.environ.get(name) for name in _INTERFACE_VARIABLES}
+        os.environ.update(dict.fromkeys(earlier, "lo"))
+        try:
+            yield
+        finally:
+            for name, value in earlier.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
 
 
 def _new_group(

@@ -58,6 +58,9 @@ class GraphCache:
         replay()
         return result
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
 
 class CudaGraphBackend:
     def __init__(self, device: torch.device) -> None:

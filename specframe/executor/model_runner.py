@@ -1,6 +1,7 @@
 """The model runner: it turns a `SchedulerOutput` into padded device inputs, and launches them."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -106,6 +107,8 @@ class ModelRunner:
             self._tree_resources = TreeResources(
                 buffers=buffers, target_kv=KVLayers(kv_layers), kv_capacity=kv_capacity
             )
+        if graphs is not None and mapping.group is not None:
+            weakref.finalize(self, _drop_graphs, graphs, mapping)
 
     @property
     def num_deferred_steps(self) -> int:
@@ -285,3 +288,8 @@ class ModelRunner:
             prefill=prefill,
             uses_graphs=self.graphs is not None and (prefill is None or bool(shape.prefill_size)),
         )
+
+
+def _drop_graphs(graphs: GraphCache, kept_alive: Mapping) -> None:
+    """The group must outlive them: NCCL's teardown blocks while a graph holds one of its calls."""
+    graphs.clear()

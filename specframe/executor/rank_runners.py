@@ -4,11 +4,13 @@ Each call carries plain data, from which every rank works out the same shapes an
 """
 
 import contextlib
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from specframe import interrupts
@@ -18,6 +20,7 @@ from specframe.distributed.leader import Leader
 from specframe.distributed.messages import Call
 from specframe.executor.async_output import AsyncOutput
 from specframe.executor.model_runner import ModelRunner, PreparedStep
+from specframe.executor.timing import DeviceEvent
 from specframe.scheduler.output import AdmittedRequest, NewPage, NewSnapshot, SchedulerOutput
 from specframe.spec_decode.cascade import RequestEvent
 from specframe.spec_decode.cpu_drafters import CpuDrafts
@@ -32,7 +35,7 @@ class LeadingRunner(ModelRunner):
         super().__init__(**arguments)
         self.leader = leader
         self._engine_id = engine_id
-        weakref.finalize(self, leader.drop_engine, engine_id)
+        weakref.finalize(self, _drop_engine, leader, engine_id, self.batch.device)
 
     def add_request(
         self, request: AdmittedRequest, sampling: SamplingRequest, num_logprobs: int | None
@@ -90,6 +93,15 @@ class LeadingRunner(ModelRunner):
         # Ctrl-C waits for the call's end, so that the ranks stay in step and can go on.
         with interrupts.deferred(), self.leader.together(Call(self._engine_id, method, arguments)):
             yield
+
+
+def _drop_engine(leader: Leader, engine_id: int, device: torch.device) -> None:
+    """Overlap can leave a step in flight, whose collectives would never end without the others."""
+    try:
+        if not leader.ended.done():
+            DeviceEvent(device, time.perf_counter).synchronize()
+    finally:
+        leader.drop_engine(engine_id)
 
 
 class FollowingRunner:
