@@ -39,16 +39,14 @@ def test_graphs_are_destroyed_before_their_group(settings):
 
     class Backend:
         def capture(self, function, *args):
-            graph = np.zeros(1)  # native, as a real one is: a `__del__` would run early
+            graph = np.zeros(1)
             weakref.finalize(graph, lambda: had_their_group.append(group() is not None))
             return graph.sum, function(*args)
 
     platform = Platform(graph_backend=lambda device: Backend())
     engine = build_engine(settings, [], loaded=LoadedTarget(target), platform=platform)
-    del target
-    cycle = [engine]  # as a traceback makes one, after which the collector chooses the order
-    cycle.append(cycle)
-    del engine, cycle
+    _freed_last = engine.runner.graphs  # as it may be in a cycle, whose order the collector chooses
+    del engine, target
     gc.collect()
     assert set(had_their_group) == {True}
 
