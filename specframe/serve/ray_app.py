@@ -3,7 +3,6 @@
 serve run specframe.serve.ray_app:build config=FILE replicas=2
 """
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,7 @@ def build(args: dict[str, str]) -> Any:
     arguments = {"trust_remote_code": options.trust_remote_code or None}
     settings = load_settings(path, arguments).engine
     size = settings.tensor_parallel_size
-    if options.gpus and math.ceil(options.gpus) != size:
+    if options.gpus and max(options.gpus, 1) != size:  # one rank may have a part of a GPU
         raise SpecframeError(
             f"gpus is {options.gpus:g} for each replica, and tensor_parallel_size is {size}"
         )

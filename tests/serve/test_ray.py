@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from specframe import SamplingParams
+from specframe import SamplingParams, SpecframeError
 from support.models import tiny_llm
 from support.servers import KEY, Server, eventually, write_config
 
@@ -35,6 +35,11 @@ def serve(monkeypatch):
 
 def test_the_service_outlives_a_replica(serve, tiny, tmp_path):
     from specframe.serve.ray_app import build
+
+    for gpus, size in [("2", 1), ("1", 2), ("1.5", 2)]:
+        config = write_config(tmp_path, tiny, tensor_parallel_size=size)
+        with pytest.raises(SpecframeError, match=f"gpus is {gpus} .*_size is {size}$"):
+            build({"config": str(config), "gpus": gpus})
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
