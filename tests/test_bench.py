@@ -146,7 +146,7 @@ def test_a_forced_rate_is_met_and_labelled(run, tiny, tmp_path, monkeypatch, rat
         "--max-tokens",
         101,
         "--concurrency",
-        4,
+        16,  # each slot has its own draws, and the tolerance is then over four standard errors
         "--json",
         tmp_path / "o",
     )

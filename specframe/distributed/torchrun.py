@@ -13,6 +13,14 @@ import torch.distributed as dist
 from specframe.distributed.groups import LOOPBACK
 from specframe.errors import SpecframeError
 
+_TCP_OPTIONS = {
+    socket.TCP_NODELAY: 1,  # a step is several small messages, which would be held back for 40 ms
+    # A machine that loses its power or its network closes no connection, so probe for it.
+    socket.TCP_KEEPIDLE: 5,
+    socket.TCP_KEEPINTVL: 5,
+    socket.TCP_USER_TIMEOUT: 30_000,
+}
+
 
 class Launch(NamedTuple):
     rank: int
@@ -43,14 +51,14 @@ def accept_followers(launch: Launch, size: int) -> tuple[str, list[Connection]]:
     with Listener((host, 0), backlog=size, authkey=key.encode()) as listener:
         store.set("address", json.dumps([*listener.address, key]))
         while len(links) < size - 1:
-            link = _without_delay(listener.accept())
+            link = _tuned(listener.accept())
             links[link.recv()] = link
     return host, [links[rank] for rank in sorted(links)]
 
 
 def connect_to_leader(launch: Launch) -> Connection:
     host, port, key = json.loads(_torchrun_store().get("address"))
-    link = _without_delay(Client((host, port), authkey=key.encode()))
+    link = _tuned(Client((host, port), authkey=key.encode()))
     link.send(launch.rank)
     return link
 
@@ -60,8 +68,9 @@ def _torchrun_store() -> dist.Store:
     return dist.PrefixStore(f"specframe/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
 
 
-def _without_delay(link: Connection) -> Connection:
-    """A step is several small messages, which TCP would hold back for up to 40 ms."""
+def _tuned(link: Connection) -> Connection:
     with socket.socket(fileno=os.dup(link.fileno())) as duplicate:
-        duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _TCP_OPTIONS.items():
+            duplicate.setsockopt(socket.IPPROTO_TCP, option, value)
     return link

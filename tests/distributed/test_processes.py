@@ -40,10 +40,13 @@ while "forever" in sys.argv:
 
 
 @pytest.fixture(autouse=True)
-def _own_threads(monkeypatch):
+def _own_threads_and_signals(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     num_threads = torch.get_num_threads()
+    # A background job starts with it ignored, and passes that on to its scripts.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
+    signal.signal(signal.SIGINT, handler)
     torch.set_num_threads(num_threads)
 
 
@@ -145,7 +148,6 @@ def test_no_rank_outlives_its_script(tiny, script, number):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             token_ids = json.loads(process.stdout.readline())

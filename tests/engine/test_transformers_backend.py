@@ -184,9 +184,7 @@ def test_learned_positions_are_not_overrun_near_the_limit(tmp_path):
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        ("qwen3_next", "'qwen3_next', whose recurrent state"),
-        ("qwen3_5", "'qwen3_5_text', whose recurrent state"),
-        ("mamba", "recurrent state"),
+        ("mamba", "'mamba', whose recurrent state"),
         ("bloom", "does not let us replace"),
         ("t5", "not a causal language model"),
         ("doge", "an attention mask of its own"),

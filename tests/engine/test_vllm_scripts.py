@@ -210,6 +210,7 @@ def test_gpu_memory_utilization_bounds_all_that_the_engine_takes(tiny, monkeypat
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: sum(reserved))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 * GIB - sum(reserved), 80 * GIB))
     target = mock.Mock(checkpoint=Checkpoint(tiny), device=torch.device("cuda"), dtype=torch.half)
+    target.mapping.group = None
     with pytest.raises(SpecframeError, match=r"asks for 72.0 GiB, and cuda has 50.0 GiB free"):
         MemoryBudget(target, 0.9)
     default, half, tenth = (MemoryBudget(target, share) for share in (None, 0.5, 0.1))
