@@ -3,6 +3,8 @@
 import json
 import random
 import re
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -19,6 +21,7 @@ from specframe.spec_decode.draft_length import AdaptiveLength
 from support.drafters import Scripted
 
 NO_DRAFTS = {"simulated": False, "ms_by_phase": {}, "drafts": {}, "acceptance_by_position": {}}
+NO_DRAFTS["draft_sizes"] = Counter()
 
 
 def answer(group, tokens, seconds, last=0):
@@ -26,6 +29,7 @@ def answer(group, tokens, seconds, last=0):
         group=group,
         token_ids=[1, last],
         ttft_seconds=seconds / 10,
+        seconds=seconds * 1.1,
         decode_tokens=tokens,
         decode_steps=5,
         decode_seconds=seconds,
@@ -42,6 +46,34 @@ def test_rates_weigh_waves_by_their_time_and_a_wave_lasts_until_its_last_answer(
     assert result.speed_up_interval == pytest.approx((0, 10 / 6 + 12.71 * 0.625), rel=0.02)
     assert (result.answers_equal_to_plain, result.median_ms_to_first_token) == (3, 200)
     assert result.groups["a"].speed_up == pytest.approx(3)
+
+
+def test_latencies_and_the_throughput_with_prefill():
+    slow = replace(answer("a", 10, 1), token_ids=[1] * 11, ttft_seconds=0.3, seconds=2.3)
+    fast = replace(slow, ttft_seconds=0.1, seconds=1.1)
+    one_token = replace(fast, token_ids=[1], seconds=0.1)
+    waves = [[slow, fast], [fast, one_token]]
+    result = summarise("x", waves, waves, **NO_DRAFTS)
+    assert result.tokens_per_second_with_prefill == pytest.approx(34 / 3.4)
+    assert (result.ttft_ms.p50, result.ttft_ms.p99) == pytest.approx((100, 294))
+    assert (result.tpot_ms.p50, result.tpot_ms.p99) == pytest.approx((100, 198))
+
+
+@pytest.mark.parametrize(
+    ("keys", "shown"),
+    [({}, "chain of 4 (100%)"), ({"max_total_draft_tokens": 7}, "tree of 7, depth 4 (100%)")],
+)
+def test_the_report_names_the_draft_size(tiny, capsys, keys, shown):
+    speculative = {"method": "ngram", "adaptive": False} | keys
+    settings = load_settings(
+        None, {"model": tiny, "device": "cpu", "speculative_config": speculative}
+    )
+    options = BenchOptions(context=8, sample=1, max_tokens=4)
+    cases = build_cases({"mine": BenchConfig(settings=settings)}, options)
+    results = list(run_benchmark(cases, 1, time_phases=False))
+    report.print_tables(results, "a CPU")
+    assert capsys.readouterr().out.count(shown) == 1
+    assert 0 < results[1].ttft_ms.p50 <= results[1].ttft_ms.p99
 
 
 @pytest.mark.parametrize("num_waves", [3, 8])

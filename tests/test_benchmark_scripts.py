@@ -125,3 +125,13 @@ def test_rank_share(script, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(rank_share, "CONTEXT", 20)
     tree = rank_share.TREE | {"model": save_untrained_head("eagle3", tiny, tmp_path)}
     assert list(rank_share.measure(tree, model=tiny)) == ["plain", "a tree of 31 nodes"]
+
+
+def test_beside_vllm_goes_on_without_an_engine(script, tiny, monkeypatch, capsys):
+    beside_vllm = script("beside_vllm")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setitem(beside_vllm.CASES, "tiny", beside_vllm.Case(Path(tiny), [(2, 8)]))
+    beside_vllm.main(["tiny"], ["specframe", "no_such_engine"])
+    absent, timed = capsys.readouterr().out.splitlines()
+    assert absent == "tiny: no_such_engine did not start"
+    assert timed.startswith("tiny, batch 2, context 8, specframe 0.")

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from specframe.engine.loop import EngineLoop
 from specframe.engine.request import EngineRequest
 from specframe.errors import SpecframeError
 from specframe.spec_decode.metrics import DraftCounts
+from specframe.spec_decode.trees import DraftSize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,7 @@ class RequestResult:
     group: str
     token_ids: list[int]
     ttft_seconds: float
+    seconds: float  # from the wave's start to its last token
     # These count from the moment when every request of the wave had its first token.
     decode_tokens: int
     decode_steps: int
@@ -33,6 +36,8 @@ class Backend(Protocol):
     def run_untimed(self, wave: list[BenchRequest]) -> None: ...
 
     def draft_counts(self) -> dict[str, DraftCounts]: ...
+
+    def draft_sizes(self) -> Counter[DraftSize]: ...
 
     def ms_by_phase(self, wave: list[BenchRequest]) -> dict[str, float]: ...
 
@@ -49,15 +54,16 @@ class EngineBackend:
         started = time.perf_counter()
         decode_started = started
         first_token_times: dict[EngineRequest, float] = {}
+        last_token_times: dict[EngineRequest, float] = {}
         with EngineLoop(self.engine, requests) as loop:
             updates = iter(loop)
             while len(first_token_times) < len(requests):
                 updated = next(updates)
                 decode_started = time.perf_counter()
-                first_token_times = dict.fromkeys(updated, decode_started) | first_token_times
+                last_token_times |= dict.fromkeys(updated, decode_started)
+                first_token_times = last_token_times | first_token_times
             tokens_before = {request: request.num_output_tokens for request in requests}
             steps_before = {request: request.output.stats.steps for request in requests}
-            last_token_times = dict.fromkeys(requests, decode_started)
             for updated in updates:
                 last_token_times |= dict.fromkeys(updated, time.perf_counter())
 
@@ -70,9 +76,10 @@ class EngineBackend:
                 group=bench_request.group,
                 token_ids=output.token_ids,
                 ttft_seconds=first_token_times[request] - started,
+                seconds=last_token_times[request] - started,
                 decode_tokens=len(output.token_ids) - tokens_before[request],
                 decode_steps=output.stats.steps - steps_before[request],
-                decode_seconds=last_token_times[request] - decode_started,
+                decode_seconds=max(last_token_times[request] - decode_started, 0.0),
             )
             results.append(result)
         return results
@@ -88,6 +95,9 @@ class EngineBackend:
 
     def draft_counts(self) -> dict[str, DraftCounts]:
         return self.engine.stats().draft_counts
+
+    def draft_sizes(self) -> Counter[DraftSize]:
+        return self.engine.draft_sizes.copy()
 
     def ms_by_phase(self, wave: list[BenchRequest]) -> dict[str, float]:
         """Measured in a short run of its own, since timing the phases slows a step."""
@@ -139,6 +149,7 @@ class TransformersBackend:
             group=request.group,
             token_ids=token_ids,
             ttft_seconds=first_token_time - started,
+            seconds=self._times[-1] - started,
             decode_tokens=len(token_ids) - 1,
             decode_steps=len(token_ids) - 1,
             decode_seconds=self._times[-1] - first_token_time,
@@ -157,6 +168,9 @@ class TransformersBackend:
 
     def draft_counts(self) -> dict[str, DraftCounts]:
         return {}
+
+    def draft_sizes(self) -> Counter[DraftSize]:
+        return Counter()
 
     def ms_by_phase(self, wave: list[BenchRequest]) -> dict[str, float]:
         return {}

@@ -13,11 +13,12 @@ from rich.table import Table
 from rich.text import Text
 
 from specframe.bench.options import BenchOptions
-from specframe.bench.results import Result
+from specframe.bench.results import DraftSizeShare, Result
 from specframe.contract.context import Target
 
 FORMAT_VERSION = 1
 _MIN_WAVES_FOR_INTERVAL = 5
+_SIZES_SHOWN = 3
 
 
 def describe_machine(target: Target) -> str:
@@ -34,7 +35,8 @@ def print_tables(results: Sequence[Result], machine: str) -> None:
     if not console.is_terminal:
         console.width = max(console.width, 200)
     console.print(Text(machine))
-    for header, *rows in (_overall(results), _drafting(results), _by_group(results)):
+    for rows_of in (_overall, _latency, _drafting, _by_group):
+        header, *rows = rows_of(results)
         table = Table(*map(escape, header), box=box.MARKDOWN)
         for row in rows:
             table.add_row(*map(Text, row))
@@ -95,7 +97,6 @@ def _overall(results: Sequence[Result]) -> Iterator[list[str]]:
         "tok/s",
         "speed-up (95% CI)",
         "acceptance length",
-        "TTFT, ms",
         "same text",
     ]
     for result in results:
@@ -108,9 +109,35 @@ def _overall(results: Sequence[Result]) -> Iterator[list[str]]:
             f"{result.tokens_per_second:,.1f}",
             f"{result.speed_up:.2f}{interval}",
             f"{result.tokens_per_step:.2f}",
-            f"{result.median_ms_to_first_token:,.1f}",
             "" if num_equal is None else f"{num_equal} of {result.answers}",
         ]
+
+
+def _latency(results: Sequence[Result]) -> Iterator[list[str]]:
+    yield [
+        "",
+        "concurrency",
+        "tok/s with prefill",
+        "TTFT p50 / p99, ms",
+        "TPOT p50 / p99, ms",
+        "draft size",
+    ]
+    for result in results:
+        yield [
+            _label(result),
+            str(result.concurrency),
+            f"{result.tokens_per_second_with_prefill:,.1f}",
+            f"{result.ttft_ms.p50:,.1f} / {result.ttft_ms.p99:,.1f}",
+            f"{result.tpot_ms.p50:,.2f} / {result.tpot_ms.p99:,.2f}",
+            ", ".join(map(_draft_size, result.draft_sizes[:_SIZES_SHOWN])) if result.drafts else "",
+        ]
+
+
+def _draft_size(size: DraftSizeShare) -> str:
+    name = f"chain of {size.depth}" if size.depth else "none"
+    if size.nodes:
+        name = f"tree of {size.nodes}, depth {size.depth}"
+    return f"{name} ({size.share:.0%})"
 
 
 def _drafting(results: Sequence[Result]) -> Iterator[list[str]]:

@@ -1,7 +1,7 @@
-"""A benchmark's statistics. The fields of `Result` and `GroupResult` are the keys of its JSON."""
+"""A benchmark's statistics. The fields of these classes are the keys of its JSON."""
 
 import math
-import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from specframe.bench.backends import RequestResult
 from specframe.spec_decode.metrics import DraftCounts
+from specframe.spec_decode.trees import DraftSize
 
 Wave = Sequence[RequestResult]
 
@@ -21,6 +22,19 @@ class GroupResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Percentiles:
+    p50: float
+    p99: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftSizeShare:
+    depth: int  # or a chain's length
+    nodes: int  # 0 for a chain
+    share: float  # of the decode steps
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     name: str
     concurrency: int
@@ -30,7 +44,11 @@ class Result:
     speed_up_interval: tuple[float, float]  # 95%
     waves: int
     tokens_per_step: float  # the acceptance length
+    tokens_per_second_with_prefill: float
     median_ms_to_first_token: float
+    ttft_ms: Percentiles
+    tpot_ms: Percentiles
+    draft_sizes: list[DraftSizeShare]  # the commonest first
     ms_by_phase: dict[str, float]
     answers: int
     answers_equal_to_plain: int | None
@@ -49,12 +67,14 @@ def summarise(
     ms_by_phase: dict[str, float],
     drafts: dict[str, int],
     acceptance_by_position: dict[str, list[float]],
+    draft_sizes: Counter[DraftSize],
 ) -> Result:
     results = [result for wave in waves for result in wave]
     plain_results = [result for wave in plain_waves for result in wave]
     totals = np.hstack([_wave_totals(waves), _wave_totals(plain_waves)])  # [waves, 4]
     pairs = zip(results, plain_results, strict=True)
     num_equal = sum(result.token_ids == plain.token_ids for result, plain in pairs)
+    ttft_ms = _percentiles_in_ms([result.ttft_seconds for result in results])
     return Result(
         name=name,
         concurrency=len(waves[0]),
@@ -64,7 +84,19 @@ def summarise(
         speed_up_interval=_speed_up_interval(totals),
         waves=len(waves),
         tokens_per_step=_acceptance_length(results),
-        median_ms_to_first_token=1e3 * statistics.median(each.ttft_seconds for each in results),
+        tokens_per_second_with_prefill=_ratio(
+            sum(len(result.token_ids) for result in results),
+            sum(max(result.seconds for result in wave) for wave in waves),
+        ),
+        median_ms_to_first_token=ttft_ms.p50,
+        ttft_ms=ttft_ms,
+        tpot_ms=_percentiles_in_ms([_tpot(x) for x in results if len(x.token_ids) > 1]),
+        draft_sizes=[
+            DraftSizeShare(
+                depth=size.depth, nodes=size.num_nodes, share=count / draft_sizes.total()
+            )
+            for size, count in draft_sizes.most_common()
+        ],
         ms_by_phase=ms_by_phase,
         answers=len(results),
         answers_equal_to_plain=num_equal if compares_text else None,
@@ -80,6 +112,15 @@ def summarise(
 def acceptance_between(before: DraftCounts, after: DraftCounts) -> list[float]:
     pairs = zip(before.num_accepted_tokens_per_pos, after.num_accepted_tokens_per_pos, strict=True)
     return [_ratio(now - then, after.num_drafts - before.num_drafts) for then, now in pairs]
+
+
+def _tpot(result: RequestResult) -> float:
+    return (result.seconds - result.ttft_seconds) / (len(result.token_ids) - 1)
+
+
+def _percentiles_in_ms(seconds: Sequence[float]) -> Percentiles:
+    p50, p99 = np.percentile(seconds or [0.0], [50, 99]).tolist()
+    return Percentiles(p50=1e3 * p50, p99=1e3 * p99)
 
 
 def _wave_totals(waves: Sequence[Wave]) -> list[tuple[int, float]]:

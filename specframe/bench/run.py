@@ -32,6 +32,7 @@ def run_benchmark(
         case.backend.run_untimed(warm_up_wave(waves_of[case.name][0], case.target.checkpoint))
 
     counts_before = {case.name: case.backend.draft_counts() for case in cases}
+    sizes_before = {case.name: case.backend.draft_sizes() for case in cases}
     results: dict[str, list[list[RequestResult]]] = {case.name: [] for case in cases}
     console = Console(stderr=True)
     wave_indices = track(
@@ -61,5 +62,6 @@ def run_benchmark(
             acceptance_by_position={
                 name: acceptance_between(before[name], after[name]) for name in after
             },
+            draft_sizes=case.backend.draft_sizes() - sizes_before[case.name],
             ms_by_phase=case.backend.ms_by_phase(waves_of[case.name][0]) if time_phases else {},
         )

@@ -1,6 +1,6 @@
 """The engine. Callers use `add`, `step`, `abort` and `stats`, mostly through an `EngineLoop`."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,6 +27,7 @@ from specframe.spec_decode.request_drafts import (
     RequestDraftPlan,
     RequestDraftPlanner,
 )
+from specframe.spec_decode.trees import DraftSize
 
 
 class Engine:
@@ -53,6 +54,7 @@ class Engine:
         # Overlap scheduling: a step is launched before the results of the last one are read.
         self.overlap = self.device.type == "cuda"
         self.num_steps = 0
+        self.draft_sizes: Counter[DraftSize] = Counter()  # of the decode steps, as scheduled
         self._clock = clock
         self._planner = planner
         self._requests: dict[int, EngineRequest] = {}  # waiting or running
@@ -128,6 +130,9 @@ class Engine:
         scheduled = self.scheduler.schedule(
             size.k, num_nodes=size.num_nodes, decodes_only=size.decodes_only
         )
+        if scheduled.decode_ids:
+            granted = DraftSize(num_nodes=scheduled.num_nodes, depth=scheduled.num_drafts)
+            self.draft_sizes[granted] += 1
         self._update_batch(scheduled)
         batches = self.runner.split(scheduled)
         for batch in batches:

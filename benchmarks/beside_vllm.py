@@ -1,0 +1,168 @@
+"""Step and prefill times of specframe and vLLM on large shapes with random weights. Needs a GPU.
+
+python benchmarks/beside_vllm.py plain eagle3
+
+Each engine has a process. All start at once and stay alive, and then they take turns, with their
+prefix caches off. A step is the time for 66 tokens less that for 2, over 64. Random heads have no
+draft accepted, so there a step is a token too. The cases that are named must fit the card together.
+"""
+
+import argparse
+import contextlib
+import importlib
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+SHAPES = Path(__file__).with_name("shapes")
+FEW_TOKENS = 2
+MANY_TOKENS = 66
+PAGE_SIZE = 16
+ROUNDS = 2
+VLLM_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # These two would compile for minutes.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+    # Random weights may send all rows to the same experts. Ours are made so that they do not.
+    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Path
+    points: Sequence[tuple[int, int]]  # the batch size, and the tokens of context
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+_LLAMA = SHAPES / "llama-3.1-8b"
+_HEAD = str(SHAPES / "llama-3.1-8b-eagle3")
+_EAGLE3 = {"method": "eagle3", "model": _HEAD, "num_speculative_tokens": 4}
+_UP_TO_32 = [(1, 1024), (8, 1024), (32, 1024)]
+CASES = {
+    "plain": Case(_LLAMA, [(1, 1024), (8, 1024), (64, 1024), (1, 8192), (1, 32768)]),
+    "large-batch": Case(_LLAMA, [(256, 1024)]),
+    "eagle3": Case(_LLAMA, _UP_TO_32, {"speculative_config": _EAGLE3}),
+    "fp8": Case(_LLAMA, [(1, 1024), (64, 1024)], {"quantization": "fp8"}),
+    "mixture": Case(SHAPES / "qwen3-30b-a3b", _UP_TO_32),
+}
+
+
+def settings_for(engine: str, case: Case) -> dict[str, Any]:
+    """Both get a pool that just holds the largest batch."""
+    room = MANY_TOKENS + 4 * PAGE_SIZE
+    num_pages = max(batch * (context + room) for batch, context in case.points) // PAGE_SIZE
+    settings = case.settings | {
+        "model": str(case.model),
+        "load_format": "dummy",
+        "enable_prefix_caching": False,
+        "block_size": PAGE_SIZE,
+        "max_num_seqs": max(batch for batch, _ in case.points),
+        "max_model_len": max(context for _, context in case.points) + room,
+    }
+    if engine == "specframe":
+        if "speculative_config" in settings:  # vLLM's length is fixed
+            settings["speculative_config"] = settings["speculative_config"] | {"adaptive": False}
+        return settings | {"num_pages": num_pages}
+    config = read_config(case)
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    num_layers = config["num_hidden_layers"] + ("speculative_config" in settings)
+    token_bytes = num_layers * 2 * config["num_key_value_heads"] * head_dim * 2
+    return settings | {
+        "dtype": "bfloat16",
+        "skip_tokenizer_init": True,
+        "gpu_memory_utilization": 0.05,  # it only checks that this much is free
+        "kv_cache_memory_bytes": num_pages * PAGE_SIZE * token_bytes,
+    }
+
+
+def read_config(case: Case) -> dict[str, Any]:
+    return json.loads((case.model / "config.json").read_text())
+
+
+def serve_timings(engine: str, case: Case, link: Connection) -> None:
+    """Sends its version when it is ready, and then the seconds for each batch that it gets."""
+    if engine == "vllm":
+        os.environ.update(VLLM_VARIABLES)
+    module = importlib.import_module(engine)
+    llm = module.LLM(**settings_for(engine, case))
+    link.send(importlib.metadata.version(engine))
+    for prompts, num_tokens in until_closed(link):
+        params = module.SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True)
+        started = time.perf_counter()
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        seconds = time.perf_counter() - started
+        assert all(len(each.outputs[0].token_ids) == num_tokens for each in outputs)
+        link.send(seconds)
+
+
+def until_closed(link: Connection) -> Iterator[Any]:
+    with contextlib.suppress(EOFError):
+        while True:
+            yield link.recv()
+
+
+def start(engine: str, case: Case) -> Connection:
+    context = multiprocessing.get_context("spawn")
+    link, far_end = context.Pipe()
+    with far_end:
+        context.Process(target=serve_timings, args=(engine, case, far_end)).start()
+    return link
+
+
+def compare(case: Case, links: dict[str, Connection]) -> Iterator[str]:
+    ids = range(read_config(case)["vocab_size"])
+    draw = random.Random(0).choices
+    for batch, context in case.points:
+        prompts = [{"prompt_token_ids": draw(ids, k=context)} for _ in range(batch)]
+        times: dict[tuple[str, int], list[float]] = {}
+        for _ in range(2 + ROUNDS):  # the first two compile and capture
+            for engine, link in links.items():
+                for num_tokens in (FEW_TOKENS, MANY_TOKENS):
+                    link.send((prompts, num_tokens))
+                    times.setdefault((engine, num_tokens), []).append(1e3 * link.recv())
+        means = {key: statistics.fmean(each[-ROUNDS:]) for key, each in times.items()}
+        for engine in links:
+            prefill = means[engine, FEW_TOKENS]
+            step = (means[engine, MANY_TOKENS] - prefill) / (MANY_TOKENS - FEW_TOKENS)
+            yield (
+                f"batch {batch}, context {context}, {engine}: {step:.3f} ms a step, "
+                f"{prefill:.1f} ms for the prefill and {FEW_TOKENS} tokens"
+            )
+
+
+def main(names: Sequence[str], engines: Sequence[str]) -> None:
+    started = {(name, x): start(x, CASES[name]) for name in names for x in engines}
+    ready: dict[str, dict[str, Connection]] = {name: {} for name in names}
+    for (name, engine), link in started.items():
+        try:
+            ready[name][f"{engine} {link.recv()}"] = link
+        except EOFError:
+            print(f"{name}: {engine} did not start", flush=True)
+    try:
+        for name, links in ready.items():
+            for line in compare(CASES[name], links):
+                print(f"{name}, {line}", flush=True)
+    finally:
+        for link in started.values():
+            link.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    main(parser.parse_args().cases, ["specframe", "vllm"])
