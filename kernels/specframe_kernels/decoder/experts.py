@@ -100,7 +100,7 @@ def _grouped_gemm(
     tiling = choose_tiling(height, num_tiles, bits, rows.device)
     if isinstance(weight, QuantizedWeight):
         tiling = with_whole_tiles(tiling, rows.element_size())
-    depth = tiling.inputs * 2 // rows.element_size()
+    depth = tiling.depth(rows.element_size())
     out = rows.new_empty(num_pairs, outputs // 2 if gated else outputs)
     launch(
         _grouped_gemm_kernel,

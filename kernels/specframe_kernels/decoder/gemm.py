@@ -113,7 +113,7 @@ def gemm(
         tiling = with_whole_tiles(tiling, rows.element_size())
     else:
         tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
-    depth = tiling.inputs * 2 // rows.element_size()
+    depth = tiling.depth(rows.element_size())
     launch(
         _gemm_kernel,
         (triton.cdiv(num_rows, tiling.rows) * triton.cdiv(outputs, tiling.outputs),),

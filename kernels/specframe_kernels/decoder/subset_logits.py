@@ -38,7 +38,7 @@ def subset_logits(
     out = states.new_empty(batch_size, rows_per_request, columns)
     num_rows = batch_size * rows_per_request
     tiling = choose_tiling(num_rows, columns, inputs, device)
-    depth = tiling.inputs * 2 // weight.element_size()
+    depth = tiling.depth(weight.element_size())
     shared_tiles = triton.cdiv(num_rows, tiling.rows) * triton.cdiv(num_shared, tiling.outputs)
     own_row_tiles = batch_size * triton.cdiv(rows_per_request, tiling.rows)
     launch(

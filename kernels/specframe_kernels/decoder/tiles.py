@@ -16,6 +16,10 @@ class Tiling(NamedTuple):
     stages: int
     warps: int = 4
 
+    def depth(self, element_size: int) -> int:
+        """The inputs of one step. It has a fixed number of bytes, so float32 halves them."""
+        return self.inputs * 2 // element_size
+
 
 def fit_stages(tiling: Tiling, weight_bits: int, shared_memory: int) -> Tiling:
     """With no more stages than fit in `shared_memory` bytes."""
@@ -26,8 +30,8 @@ def fit_stages(tiling: Tiling, weight_bits: int, shared_memory: int) -> Tiling:
 
 
 def with_whole_tiles(tiling: Tiling, element_size: int) -> Tiling:
-    """A step over quantised weights reads whole tiles of codes, and float32 rows halve a step."""
-    if tiling.inputs * 2 // element_size >= TILE_INPUTS:
+    """A step over quantised weights reads whole tiles of codes."""
+    if tiling.depth(element_size) >= TILE_INPUTS:
         return tiling
     # The rest shrinks, so that the longer step fits in any card's shared memory.
     return tiling._replace(rows=min(tiling.rows, 128), outputs=64, inputs=2 * TILE_INPUTS, stages=2)
