@@ -62,15 +62,15 @@ def run_batch(
 
 def _merge(group: Sequence[EngineRequest], token_text: TokenText) -> Output:
     """One prompt's output. Ctrl-C can come before its requests are made, or have been added."""
+    choices = [_choice(request, token_text) for request in group] or [_never_started()]
     if not group or (first := group[0].output.result) is None:
-        choices = [_choice(request, token_text) for request in group] or [_never_started()]
         return output_of(choices, prompt=None, prompt_token_ids=[], prompt_logprobs=None)
     num_top = group[0].num_prompt_logprobs
     prompt_logprobs = first.prompt_logprobs and [
         row and with_attributes(row, num_top, token_text) for row in first.prompt_logprobs
     ]
     return output_of(
-        [_choice(request, token_text) for request in group],
+        choices,
         prompt=first.prompt,
         prompt_token_ids=first.prompt_token_ids,
         prompt_logprobs=prompt_logprobs,

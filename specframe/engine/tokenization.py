@@ -13,7 +13,7 @@ from specframe.model_loader.checkpoint import Checkpoint
 class Tokenization:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._token_texts: dict[int, str] = {}
+        self.token_text = functools.cache(self._decode_token)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self._checkpoint.require_tokenizer("a text prompt")
@@ -46,10 +46,8 @@ class Tokenization:
         shown = [token for token in token_ids if token not in hidden_ids]
         return decoder.decode(shown, skip_special_tokens=False)
 
-    def token_text(self, token: int) -> str:
-        if token not in self._token_texts:
-            self._token_texts[token] = self.decode([token])
-        return self._token_texts[token]
+    def _decode_token(self, token: int) -> str:
+        return self.decode([token])
 
     def marker_ids(self, markers: Iterable[str]) -> frozenset[int]:
         """Of those markers that the tokenizer has as added tokens."""
