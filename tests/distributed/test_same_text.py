@@ -25,15 +25,12 @@ from support.models import (
     save_tiny_model,
     tiny_llm,
 )
-from support.quantized import save_quantized
+from support.quantized import SIZES, save_quantized
 
 PROMPTS = random_prompts([23, 1, 9])
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 SEEDED = SamplingParams(max_tokens=8, seed=1, ignore_eos=True, logprobs=1)
 TREE = {"max_total_draft_tokens": 7}
-# Each rank's part starts within a block of scales, and within a group.
-QUANTIZABLE = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 24}
-QUANTIZABLE |= {"num_key_value_heads": 1, "initializer_range": 0.15}
 FOUR_KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 
 
@@ -103,7 +100,7 @@ def test_recurrent_layers_roll_back_and_resume(on_ranks, tmp_path, family):
     ["fp8 by block", "compressed fp8 by channel", "compressed int4 with zeros", "gptq", "awq"],
 )
 def test_quantized_weights(on_ranks, tmp_path, layout):
-    options = NATIVE_MIXTURES["glm4_moe"] | QUANTIZABLE | {"moe_intermediate_size": 32}
+    options = NATIVE_MIXTURES["glm4_moe"] | SIZES | {"moe_intermediate_size": 32}
     source = save_tiny_model(tmp_path / "source", "glm4_moe", **options)
     folder, _ = save_quantized(source, tmp_path, layout, modules=("_proj", "lm_head"))
     assert_same(on_ranks(folder), alone(folder), [SEEDED])

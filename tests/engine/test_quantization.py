@@ -28,6 +28,7 @@ from support.models import (
 from support.quantized import (
     INT4,
     LAYOUTS,
+    SIZES,
     compressed_tensors,
     read_checkpoint,
     save_quantized,
@@ -36,9 +37,6 @@ from support.quantized import (
 
 PROMPTS = random_prompts([19, 4, 11])
 SEEDED = SamplingParams(max_tokens=10, seed=1, ignore_eos=True)
-# K and V have 24 outputs, so they end within a block of scales. 96 inputs end within one too.
-SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 24, "num_key_value_heads": 1}
-SIZES["initializer_range"] = 0.15
 DOWN = "model.layers.1.mlp.down_proj"
 CPU = torch.device("cpu")
 

@@ -44,6 +44,8 @@ from specframe_kernels.tree.state import TreeState
 
 VOCAB = 128256
 COMPILED = []
+SHARED_MEMORY = {75: 64 * 1024, 90: 227 * 1024} | dict.fromkeys((86, 89, 120), 99 * 1024)
+SHARED_MEMORY[80] = SHARED_MEMORY[86]  # its code runs on sm_86 and sm_89 too, which have less
 
 
 def compile_instead_of_launching():
@@ -54,21 +56,22 @@ def compile_instead_of_launching():
 
     triton.JITFunction.run = compile_only
     launch.TRITON_DEVICES = {"cpu"}
-    pretend_gpu(90, shared_memory=227 * 1024)
+    attention.is_hopper = lambda device: True
+    imitate_card(90)
 
 
-def pretend_gpu(arch, shared_memory):
+def imitate_card(capability):
     driver = SimpleNamespace(
-        get_current_device=lambda: arch,  # Triton remembers a target for each device
+        get_current_device=lambda: capability,  # Triton keeps one target for each device
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    launch.supports_pdl = attention.is_hopper = lambda device: arch >= 90
-    for module in (gemm, experts):
-        module.shared_memory_bytes = lambda device: shared_memory
-    gemm.choose_quantized_tiling.cache_clear()
-    experts.choose_tiling.cache_clear()
+    launch.supports_pdl = lambda device: capability >= 90
+    for module in (attention, gemm, experts):
+        module.shared_memory_bytes = lambda device: SHARED_MEMORY[capability]
+    for choose in (gemm.choose_tiling, gemm.choose_quantized_tiling, experts.choose_tiling):
+        choose.cache_clear()
 
 
 def integers(*shape):
@@ -278,7 +281,7 @@ if __name__ == "__main__":
     call_expert_ops()
     call_delta_net_ops()
     call_quantized_ops(90)
-    pretend_gpu(80, shared_memory=99 * 1024)  # as on sm_86 and sm_89, which have the least
+    imitate_card(80)
     call_quantized_ops(80)
     for kernel in COMPILED:
         print(json.dumps(describe(kernel)))

@@ -8,25 +8,16 @@ import json
 import sys
 
 import torch
-import triton
-from compile_for_hopper import COMPILED, compile_instead_of_launching, integers
-from triton.backends.compiler import GPUTarget
+from compile_for_hopper import (
+    COMPILED,
+    SHARED_MEMORY,
+    compile_instead_of_launching,
+    imitate_card,
+    integers,
+)
 
-from specframe_kernels import launch
 from specframe_kernels.decoder import attention, gemm
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
-
-SHARED_MEMORY = {75: 64 * 1024, 86: 99 * 1024, 89: 99 * 1024, 120: 99 * 1024}
-
-
-def imitate_card(capability):
-    driver = triton.runtime.driver.active
-    driver.get_current_device = lambda: capability  # Triton keeps one target for each device
-    driver.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-    launch.supports_pdl = lambda device: capability >= 90
-    for module in (attention, gemm):
-        module.shared_memory_bytes = lambda device: SHARED_MEMORY[capability]
-    gemm.choose_tiling.cache_clear()
 
 
 def call_ops(dtype, head_dim):

@@ -11,6 +11,10 @@ from safetensors.torch import load_file, save_file
 GROUP = 32
 BLOCK = (32, 64)
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+# K and V have 24 outputs, so they end within a block of scales. 96 inputs end within one too.
+# A tensor-parallel rank's part starts within a block, and within a group.
+SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 24, "num_key_value_heads": 1}
+SIZES["initializer_range"] = 0.15
 
 
 def fp8(weight, block, scale_dtype=torch.float32):
