@@ -13,6 +13,8 @@ Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
+MULTIPROCESSORS = 132  # of an H100 or H200, for which the tilings are tuned
+
 # Tests add "cpu" to run the kernels in Triton's interpreter.
 TRITON_DEVICES = {"cuda"}
 

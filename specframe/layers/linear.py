@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from specframe.layers.packed_cpu import Gemm, fbgemm_gemm, onednn_gemm
-from specframe_kernels.decoder.gemm import gemm, is_faster_than_cublas
+from specframe_kernels.decoder.dense_tiling import is_faster_than_cublas
+from specframe_kernels.decoder.gemm import gemm
 from specframe_kernels.decoder.pointwise import concat_rows, silu_and_mul
 from specframe_kernels.decoder.quantized_weight import QuantizedWeight, Weight
 

@@ -18,6 +18,7 @@ from specframe_kernels import launch
 from specframe_kernels.decoder import (
     attention,
     deferred_states,
+    dense_tiling,
     draft_selection,
     draft_vocab,
     experts,
@@ -25,6 +26,7 @@ from specframe_kernels.decoder import (
     indexing,
     kv_commit,
     pointwise,
+    quantized_tiling,
     quantized_weight,
     rotary,
     routing,
@@ -68,7 +70,7 @@ def imitate_card(capability):
     )
     triton.runtime.driver.set_active(driver)
     launch.supports_pdl = lambda device: capability >= 90
-    for module in (attention, gemm, experts):
+    for module in (attention, dense_tiling, quantized_tiling, experts):
         module.shared_memory_bytes = lambda device: SHARED_MEMORY[capability]
     for choose in (gemm.choose_tiling, gemm.choose_quantized_tiling, experts.choose_tiling):
         choose.cache_clear()

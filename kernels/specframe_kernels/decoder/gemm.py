@@ -5,19 +5,17 @@ rows it is also faster than cuBLAS: it starts under dependent launch, and the ga
 needs no launch of its own.
 """
 
-import functools
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from specframe_kernels.decoder.dense_tiling import choose_tiling
 from specframe_kernels.decoder.pointwise import silu_and_mul
 from specframe_kernels.decoder.quantized_dot import dot_quantized, prefetch_codes, weight_arguments
+from specframe_kernels.decoder.quantized_tiling import choose_quantized_tiling
 from specframe_kernels.decoder.quantized_weight import BAND_OUTPUTS, QuantizedWeight, Weight
 from specframe_kernels.decoder.tiles import (
-    Tiling,
-    fit_stages,
     store_outputs,
     weight_rows_of,
     with_whole_tiles,
@@ -28,63 +26,12 @@ from specframe_kernels.launch import (
     Tile,
     await_inputs,
     launch,
-    shared_memory_bytes,
-    supports_pdl,
     uses_triton,
 )
 
 _ROW_TILES_PER_GROUP = tl.constexpr(8)  # neighbouring programs share rows and weights in L2
-_MULTIPROCESSORS = 132  # of an H100 or H200
-_SHORT_INPUTS = 2048
 _REFERENCE_SLAB_WEIGHTS = 2**19
 _PREFETCH_BYTES = 8 * 2**20  # of a quantised matrix, before the kernel's inputs are ready
-
-
-def is_faster_than_cublas(rows: int, weight: torch.Tensor) -> bool:
-    """As measured on an H100, for the shapes of SmolLM2-135M and Llama-3.1-8B."""
-    is_small = weight.shape[0] < 4096 and weight.shape[1] < _SHORT_INPUTS
-    is_tuned = weight.element_size() == 2 and supports_pdl(weight.device)
-    return is_tuned and rows <= (512 if is_small else 128)
-
-
-@functools.lru_cache(maxsize=1024)
-def choose_tiling(rows: int, outputs: int, inputs: int, device: torch.device) -> Tiling:
-    """The narrowest tile with at most one program for each multiprocessor was the fastest."""
-    height = 16 if rows <= 16 else 64
-    is_short = inputs < _SHORT_INPUTS
-    row_tiles = triton.cdiv(rows, height)
-    widths = (16, 32, 64) if rows <= 16 else (16, 32, 64, 128)
-    fitting = (x for x in widths if row_tiles * triton.cdiv(outputs, x) <= _MULTIPROCESSORS)
-    width = next(fitting, 32 if rows <= 16 else 128 if rows <= 64 else None)
-    if width is None:
-        tiling = Tiling(rows=128, outputs=128, inputs=64, stages=3 if is_short else 5, warps=8)
-    else:
-        depth = 64 if is_short else 256 if height + width <= 48 else 128
-        stages = 4 if width == 128 else 6 if width == 64 else 8
-        if height == 64 and not is_short:  # the rows take most of each stage, so use all that fit
-            stages = 9
-        tiling = Tiling(rows=height, outputs=width, inputs=depth, stages=stages)
-    return fit_stages(tiling, 16, shared_memory_bytes(device))
-
-
-@functools.lru_cache(maxsize=1024)
-def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.device) -> Tiling:
-    """Each warp dequantises 16 outputs, so a tile has a warp for every 16."""
-    is_narrow = outputs <= 64 * _MULTIPROCESSORS
-    if rows <= 16:
-        height = 8 if rows <= 8 else 16
-        if is_narrow:
-            tiling = Tiling(rows=height, outputs=32, inputs=2048 // bits, stages=6, warps=2)
-        else:
-            tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=4)
-    elif rows <= 128:
-        height = 32 if rows <= 32 or (is_narrow and rows <= 64) else 64
-        tiling = Tiling(rows=height, outputs=64, inputs=128, stages=6 if is_narrow else 3)
-    elif triton.cdiv(rows, 256) * triton.cdiv(outputs, 128) < 0.9 * _MULTIPROCESSORS:
-        tiling = Tiling(rows=128, outputs=64, inputs=128, stages=3)
-    else:
-        tiling = Tiling(rows=256, outputs=128, inputs=64, stages=4, warps=8)
-    return fit_stages(tiling, bits, shared_memory_bytes(device))
 
 
 def gemm(

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from specframe_kernels.checks import FLOATS, check_tensor
-from specframe_kernels.decoder.gemm import choose_tiling, dot_rows
+from specframe_kernels.decoder.dense_tiling import choose_tiling
+from specframe_kernels.decoder.gemm import dot_rows
 from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses_triton
 
 

@@ -60,6 +60,8 @@ def store_outputs(
 ) -> None:
     """Store `total` [M, N], whose columns follow `weight_rows_of`, at `row` [M, 1] of `out`."""
     if GATED:
+        # Rounded first, so that a plain GEMM and then `silu_and_mul` give the same bits.
+        total = total.to(out.dtype.element_ty).to(tl.float32)
         gate, value = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
         total = gate * tl.sigmoid(gate) * value
         first_output //= 2

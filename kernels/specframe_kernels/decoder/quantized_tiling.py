@@ -1,0 +1,29 @@
+"""Which tile the GEMM takes for FP8 and INT4 weights."""
+
+import functools
+
+import torch
+import triton
+
+from specframe_kernels.decoder.tiles import Tiling, fit_stages
+from specframe_kernels.launch import MULTIPROCESSORS, shared_memory_bytes
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.device) -> Tiling:
+    """Each warp dequantises 16 outputs, so a tile has a warp for every 16."""
+    is_narrow = outputs <= 64 * MULTIPROCESSORS
+    if rows <= 16:
+        height = 8 if rows <= 8 else 16
+        if is_narrow:
+            tiling = Tiling(rows=height, outputs=32, inputs=2048 // bits, stages=6, warps=2)
+        else:
+            tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=4)
+    elif rows <= 128:
+        height = 32 if rows <= 32 or (is_narrow and rows <= 64) else 64
+        tiling = Tiling(rows=height, outputs=64, inputs=128, stages=6 if is_narrow else 3)
+    elif triton.cdiv(rows, 256) * triton.cdiv(outputs, 128) < 0.9 * MULTIPROCESSORS:
+        tiling = Tiling(rows=128, outputs=64, inputs=128, stages=3)
+    else:
+        tiling = Tiling(rows=256, outputs=128, inputs=64, stages=4, warps=8)
+    return fit_stages(tiling, bits, shared_memory_bytes(device))
