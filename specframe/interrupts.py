@@ -1,9 +1,12 @@
-"""Deferring Ctrl-C, so that it cannot leave the engine's state half updated."""
+"""When work may be interrupted: by Ctrl-C, or by the failure of another rank."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_check: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
 
 
 class _DeferringHandler:
@@ -20,7 +23,10 @@ class _DeferringHandler:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Deliver a Ctrl-C after the block. An application's own signal handler is left alone."""
+    """Deliver a Ctrl-C after the block, so that it cannot leave the engine's state half updated.
+
+    An application's own signal handler is left alone.
+    """
     outer = _current_handler()
     if not (outer is signal.default_int_handler or isinstance(outer, _DeferringHandler)):
         yield
@@ -47,6 +53,21 @@ def allowed() -> Iterator[None]:
         yield
     finally:
         handler.is_allowed = False
+
+
+@contextmanager
+def polling(check: Callable[[], None]) -> Iterator[None]:
+    """Within the block, `poll` calls `check`, which raises if the work is to end."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
+def poll() -> None:
+    """Slow work calls this between its parts."""
+    _check.get()()
 
 
 def _current_handler() -> object:

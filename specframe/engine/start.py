@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from specframe import interrupts
 from specframe.config.settings import Settings
 from specframe.distributed.launcher import lead
 from specframe.distributed.messages import Build
@@ -34,7 +35,7 @@ def start_engine(
     leader = loaded.leader or lead(size, target.device, follower_module=follower.__name__)
     engine_id = leader.add_engine()
     build = Build(engine_id, loaded.engine_id, recipe, leader.store_address)
-    with leader.together(build):
+    with leader.together(build), interrupts.polling(leader.raise_if_ended):
         leader.wait_for_followers()  # a rendezvous would not notice that one has failed
         if loaded.engine_id is None:
             loaded.target = with_group(target, settings, build, rank=0)

@@ -6,6 +6,7 @@ from typing import ParamSpec
 
 import torch
 
+from specframe import interrupts
 from specframe.core.mapping import ONE_RANK, Mapping
 from specframe.errors import SpecframeError
 from specframe.layers.collectives import all_reduce, sum_in_rank_order
@@ -90,6 +91,7 @@ class ParameterLoader:
         With shards of its outputs the layer is column-parallel. With a shard of its inputs it is
         row-parallel, and gives a partial sum: see `summed`.
         """
+        interrupts.poll()  # a large model loads for minutes
         if self.infers_biases and any(self.has(f"{name}.bias") for name in outputs):
             has_bias = True
         weights = _merged(self._matrices("", outputs, inputs))

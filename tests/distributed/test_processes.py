@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from specframe import LLM, Drafter, Drafts, SamplingParams, SpecframeError
+from specframe.model_loader.weights import Weights
 from support.models import ids, tiny_llm
 from support.servers import COMPLETION_ROUTE, KEY, Server, eventually, serving, write_config
 
@@ -139,6 +140,26 @@ def test_a_failure_at_start_up_ends_the_ranks(tiny):
     with pytest.raises(SpecframeError, match=r"^rank 1 failed: get_spec_drafter .*not here"):
         tiny_llm(tiny, Broken, tensor_parallel_size=2)
     eventually(lambda: followers_of() == earlier, 10)
+
+
+def test_rank_zero_stops_loading_once_another_has_died(tiny, monkeypatch):
+    earlier = followers_of()
+    read = Weights.read
+    names = []
+
+    def read_and_kill(weights, name, *arguments):
+        if not names:
+            (follower,) = set(followers_of()) - set(earlier)
+            follower.kill()
+            eventually(lambda: not psutil.pid_exists(follower.pid), 10)
+        names.append(name)
+        time.sleep(0.1)
+        return read(weights, name, *arguments)
+
+    monkeypatch.setattr(Weights, "read", read_and_kill)
+    with pytest.raises(SpecframeError, match=r"^rank 1 was ended by signal 9"):
+        tiny_llm(tiny, tensor_parallel_size=2)
+    assert not any(name.startswith("model.layers.1.") for name in names)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
