@@ -6,6 +6,9 @@ import torch
 import torch.distributed as dist
 
 from specframe.core.mapping import Mapping
+from specframe_kernels.decoder.pointwise import sum_in_order
+
+_MAX_BYTES_TO_GATHER = 2**19  # below it, a second collective's latency would outweigh the saving
 
 # torch 2.13 renamed it, and warns of the old name.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -28,11 +31,14 @@ def all_reduce(partial: torch.Tensor, mapping: Mapping) -> torch.Tensor:
 
 def sum_in_rank_order(partial: torch.Tensor, mapping: Mapping) -> torch.Tensor:
     """A batch-invariant `all_reduce`, which adds in at least float32."""
-    first, *others = all_gather(partial, mapping)
-    total = first.to(torch.promote_types(partial.dtype, torch.float32))
-    for other in others:
-        total += other
-    return total.to(partial.dtype)
+    if mapping.size == 2:  # one addition has no order
+        return all_reduce(partial, mapping)
+    if partial.nbytes <= _MAX_BYTES_TO_GATHER or partial.numel() % mapping.size:
+        return sum_in_order(all_gather(partial, mapping))
+    # Each rank adds up one slice, which moves no more data than an all-reduce.
+    slices = partial.new_empty(mapping.size, partial.numel() // mapping.size)
+    dist.all_to_all_single(slices, partial.reshape(slices.shape), group=mapping.group)
+    return all_gather(sum_in_order(slices), mapping).view(partial.shape)
 
 
 def broadcast(tensor: torch.Tensor, mapping: Mapping) -> None:

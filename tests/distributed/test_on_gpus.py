@@ -9,6 +9,7 @@ import torch
 from specframe import SamplingParams
 from specframe.distributed import groups
 from specframe.engine import build
+from specframe.layers.collectives import sum_in_rank_order
 from support.heads import save_untrained_head
 from support.models import ids, random_prompts, tiny_llm
 
@@ -51,6 +52,8 @@ def test_graphs_hold_nccl_calls_in_a_group_of_one(tiny, tree, reproducible, monk
     resolve = build.resolve_target
     monkeypatch.setattr(build, "resolve_target", lambda x: replace(resolve(x), mapping=mapping))
     llm = tiny_llm(tiny, speculative=tree, enable_prefix_caching=False, **settings)
+    partial = torch.randn(512, 1024, device="cuda")  # large enough to be added up in slices
+    assert torch.equal(sum_in_rank_order(partial, mapping), partial)
     counts = []
     for _ in ("compile", "capture", "capture the rest", "replay"):
         with mock.patch("torch.distributed.broadcast", wraps=torch.distributed.broadcast) as calls:

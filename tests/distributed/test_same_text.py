@@ -218,10 +218,11 @@ def test_a_sum_in_rank_order_does_not_depend_on_the_batch(on_ranks, tiny):
 
             mapping = context.target.mapping
             generator = torch.Generator().manual_seed(0)
-            terms = torch.randn(mapping.size, 64, 999, generator=generator)
-            for num_rows in (1, 5, 64):
+            terms = torch.randn(mapping.size, 256, 999, generator=generator)
+            expected = functools.reduce(torch.add, terms)
+            for num_rows in (1, 5, 255, 256):  # the last is added up in slices
                 total = sum_in_rank_order(terms[mapping.rank, :num_rows].clone(), mapping)
-                assert torch.equal(total[0], functools.reduce(torch.add, terms[:, 0]))
+                assert torch.equal(total, expected[:num_rows])
 
         def draft(self, batch):
             raise NotImplementedError

@@ -159,6 +159,7 @@ def call_decoder_ops():
     hidden = torch.zeros(2, 576, dtype=torch.bfloat16)
     pointwise.add_rms_norm(hidden, hidden, hidden[0], 1e-5)
     pointwise.silu_and_mul(hidden)
+    pointwise.sum_in_order(hidden)
     pointwise.concat_rows([hidden, hidden], hidden, 1e-5)
     pointwise.concat_rows([integers(2, 3), integers(2, 1)])
     indexing.take_rows(hidden, integers(2))

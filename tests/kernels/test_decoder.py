@@ -12,7 +12,12 @@ from specframe_kernels.decoder.draft_selection import NO_DRAFTER, select_drafts
 from specframe_kernels.decoder.draft_vocab import expand_draft_logits
 from specframe_kernels.decoder.gemm import gemm
 from specframe_kernels.decoder.indexing import copy_rows, take_elements, take_rows
-from specframe_kernels.decoder.pointwise import add_rms_norm, concat_rows, silu_and_mul
+from specframe_kernels.decoder.pointwise import (
+    add_rms_norm,
+    concat_rows,
+    silu_and_mul,
+    sum_in_order,
+)
 from specframe_kernels.decoder.rotary import QKNorm, rope_and_cache
 from specframe_kernels.decoder.token_table import TokenTable, commit_tokens, gather_candidates
 from support.backends import TRITON, on_both
@@ -158,6 +163,13 @@ def test_gemm_gives_a_row_the_same_bits_in_any_launch(shape, gated):
     for count in (1, 5, 16, 17, 40, 100, 300, 700):
         part = slice(3, 3 + count)
         assert torch.equal(gemm(rows[part], weight, None, gated=gated), whole[part])
+
+
+def test_a_sum_in_order_starts_from_the_left_in_float32(backend):
+    terms = torch.tensor([256, 1, -256, 2**30, -(2**30), 3]).bfloat16().to(backend.device)
+    columns = terms[:, None, None].repeat(1, 3, 700)
+    assert sum_in_order(columns[:3]).unique().tolist() == [1]
+    assert sum_in_order(columns).unique().tolist() == [3]
 
 
 def test_the_lowest_rank_with_drafts_wins_and_junk_is_cut_and_flagged(backend):

@@ -1,5 +1,6 @@
-"""Row-wise ops: RMS norm, concatenation and gated activations."""
+"""Row-wise ops: RMS norm, concatenation, gated activations and ordered sums."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -217,3 +218,40 @@ def _sigmoid_gate_kernel(
     gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
     value = tl.load(values + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, value * tl.sigmoid(gate), mask=inside)
+
+
+def sum_in_order(terms: torch.Tensor) -> torch.Tensor:
+    """The sum over the first axis of contiguous `terms`, from the left, in at least float32."""
+    if not uses_triton(terms):
+        exact = terms.to(torch.promote_types(terms.dtype, torch.float32))
+        return functools.reduce(torch.add, exact.unbind()).to(terms.dtype)
+    out = terms.new_empty(terms.shape[1:])
+    launch(
+        _sum_in_order_kernel,
+        (triton.cdiv(out.numel(), _ACTIVATIONS_PER_PROGRAM),),
+        terms=terms,
+        out=out,
+        size=out.numel(),
+        NUM_TERMS=len(terms),
+        COLUMNS=_ACTIVATIONS_PER_PROGRAM,
+    )
+    return out
+
+
+@triton.jit
+def _sum_in_order_kernel(
+    terms: Pointer,
+    out: Pointer,
+    size: Scalar,
+    NUM_TERMS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < size
+    await_inputs(PDL)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for _ in tl.static_range(NUM_TERMS):
+        total += tl.load(terms + columns, mask=inside, other=0.0).to(tl.float32)
+        terms += size
+    tl.store(out + columns, total, mask=inside)
