@@ -49,7 +49,7 @@ def prepare() -> list[BenchCase]:
         "ngram": large_config(ngram, 0.0, **settings),
         "eagle3": large_config(EAGLE3 | FIXED, 0.0, **settings),
         "eagle3, tree": large_config(EAGLE3 | TREE, **settings),
-        "reproducible": large_config(ngram, 0.0, **settings, reproducible=True),
+        "reproducible: false": large_config(ngram, 0.0, **settings, reproducible=False),
     }
     options = BenchOptions(context=LONG_CONTEXT, sample=1, max_tokens=OUTPUT_TOKENS)
     return build_cases(configs, options)

@@ -46,7 +46,7 @@ class Settings(BaseModel):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     tensor_parallel_size: int = Field(default=1, ge=1)
     enforce_eager: bool = False
-    reproducible: bool = False
+    reproducible: bool | None = None
     enable_prefix_caching: bool = True
     trust_remote_code: bool = False
     revision: str | None = Field(default=None, min_length=1)

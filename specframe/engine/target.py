@@ -27,13 +27,6 @@ def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
     dtype = default_dtype(device) if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if dtype == torch.float64 and device.type == "cuda":
         raise SpecframeError("dtype float64 runs on the CPU only")
-    if settings.reproducible and device.type == "cpu":
-        if dtype.itemsize == 2:
-            raise SpecframeError("reproducible: true in 16 bits needs a GPU; use dtype float32")
-        if size == 1:
-            log.warning(
-                "reproducible changes GPU kernels only; on the CPU rounding almost never shows"
-            )
     checkpoint = Checkpoint(
         settings.model,
         random_weights=settings.load_format == "dummy",
@@ -45,11 +38,7 @@ def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
     )
     check_supported(checkpoint)
     check_splits(checkpoint, size)
-    if settings.reproducible and device.type == "cuda" and not is_native(checkpoint.config):
-        raise SpecframeError(
-            f"reproducible: true needs the native decoder, and {checkpoint.name} runs on "
-            "transformers' kernels; in float32, rounding almost never shows"
-        )
+    reproducible = _is_reproducible(settings, checkpoint, device, dtype)
     _check_memory(checkpoint, device, dtype, num_devices=size // ranks_per_device(settings, device))
     _ = checkpoint.tokenizer, checkpoint.eos_token_ids  # damage should show before the weights load
     if settings.chat_template is not None:
@@ -66,8 +55,29 @@ def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
         dtype=dtype,
         max_model_len=max_model_len,
         num_slots=min(settings.max_num_seqs, token_budget(settings, device)) + 1,
-        reproducible=settings.reproducible,
+        reproducible=reproducible,
     )
+
+
+def _is_reproducible(
+    settings: Settings, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+) -> bool:
+    """By default, wherever it is supported."""
+    is_supported = device.type == "cuda" and is_native(checkpoint.config)
+    if settings.reproducible is None:
+        return is_supported
+    if is_supported or not settings.reproducible:
+        return settings.reproducible
+    if device.type == "cuda":
+        raise SpecframeError(
+            f"reproducible: true needs the native decoder, and {checkpoint.name} runs on "
+            "transformers' kernels; in float32, rounding almost never shows"
+        )
+    if dtype.itemsize == 2:
+        raise SpecframeError("reproducible: true in 16 bits needs a GPU; use dtype float32")
+    if settings.tensor_parallel_size == 1:  # with more ranks, it still orders their sums
+        log.warning("reproducible changes GPU kernels only; on the CPU rounding almost never shows")
+    return True
 
 
 def with_group(target: Target, settings: Settings, build: Build, *, rank: int) -> Target:

@@ -43,6 +43,8 @@ HOST_ONLY = "|".join(
         r"UnrolledLayer\.(self_attn|mlp|post_attention_layernorm)",
     ]
 )
+# A released default that has changed on purpose. Explicit values keep their meaning.
+NEW_DEFAULTS = {"setting reproducible=False": "setting reproducible=None"}
 OPERATORS = ("__init__", "__call__", "__getitem__", "__len__")
 
 
@@ -135,7 +137,8 @@ def keeps_signature(released, current):
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.parent.name)
 def test_all_that_was_released_is_kept(path):
     current = {line.partition("(")[0]: line for line in surface()}
-    for line in path.read_text().splitlines():
+    for released in path.read_text().splitlines():
+        line = NEW_DEFAULTS.get(released, released)
         name = line.partition("(")[0]
         assert name in current
         assert keeps_signature(line, current[name])

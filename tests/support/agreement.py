@@ -18,7 +18,7 @@ def assert_logprobs_match(llm, model, prompts, tolerance=1e-4):
 
 def assert_reproducible_in_bf16(folder, **settings):
     """Eager requests, one at a time, against a batch with drafts and chunks in CUDA graphs."""
-    settings |= {"device": "cuda", "dtype": "bfloat16", "reproducible": True}
+    settings |= {"device": "cuda", "dtype": "bfloat16"}  # where it is the default
     prompts = random_prompts([3, 40, 9, 17, 200, 130])
     params = SamplingParams(max_tokens=30, seed=1, ignore_eos=True, logprobs=2)
     alone = tiny_llm(folder, max_num_seqs=1, enforce_eager=True, **settings)
