@@ -2,9 +2,12 @@
 
 python benchmarks/beside_vllm.py plain eagle3
 
-Each engine has a process. All start at once and stay alive, and then they take turns, with their
-prefix caches off. A step is the time for 66 tokens less that for 2, over 64. Random heads have no
-draft accepted, so there a step is a token too. The cases that are named must fit the card together.
+Each engine has a process. All start at once and stay alive, and then they take turns, so the cases
+and `--engines` that are named must fit the card together.
+
+A step is the time for 66 tokens less that for 2, over 64. Its prompts are in the prefix cache, so
+that the whole batch decodes together. Random heads have no draft accepted, so there a step is a
+token too. A prefill is the time for a new prompt and 2 tokens.
 """
 
 import argparse
@@ -24,10 +27,12 @@ from pathlib import Path
 from typing import Any
 
 SHAPES = Path(__file__).with_name("shapes")
+ENGINES = ("specframe", "vllm")
 FEW_TOKENS = 2
 MANY_TOKENS = 66
 PAGE_SIZE = 16
-ROUNDS = 2
+WARM_UPS = 2  # which compile, capture and fill the prefix cache
+ROUNDS = 3
 VLLM_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -69,7 +74,6 @@ def settings_for(engine: str, case: Case) -> dict[str, Any]:
     settings = case.settings | {
         "model": str(case.model),
         "load_format": "dummy",
-        "enable_prefix_caching": False,
         "block_size": PAGE_SIZE,
         "max_num_seqs": max(batch for batch, _ in case.points),
         "max_model_len": max(context for _, context in case.points) + room,
@@ -129,20 +133,26 @@ def compare(case: Case, links: dict[str, Connection]) -> Iterator[str]:
     draw = random.Random(0).choices
     for batch, context in case.points:
         prompts = [{"prompt_token_ids": draw(ids, k=context)} for _ in range(batch)]
-        times: dict[tuple[str, int], list[float]] = {}
-        for _ in range(2 + ROUNDS):  # the first two compile and capture
-            for engine, link in links.items():
-                for num_tokens in (FEW_TOKENS, MANY_TOKENS):
-                    link.send((prompts, num_tokens))
-                    times.setdefault((engine, num_tokens), []).append(1e3 * link.recv())
-        means = {key: statistics.fmean(each[-ROUNDS:]) for key, each in times.items()}
+        few = median_ms(links, [prompts] * (WARM_UPS + ROUNDS), FEW_TOKENS)
+        many = median_ms(links, [prompts] * (WARM_UPS + ROUNDS), MANY_TOKENS)
         for engine in links:
-            prefill = means[engine, FEW_TOKENS]
-            step = (means[engine, MANY_TOKENS] - prefill) / (MANY_TOKENS - FEW_TOKENS)
-            yield (
-                f"batch {batch}, context {context}, {engine}: {step:.3f} ms a step, "
-                f"{prefill:.1f} ms for the prefill and {FEW_TOKENS} tokens"
-            )
+            step = (many[engine] - few[engine]) / (MANY_TOKENS - FEW_TOKENS)
+            yield f"batch {batch}, context {context}, {engine}: {step:.3f} ms a step"
+        if batch == 1:
+            new = [[{"prompt_token_ids": draw(ids, k=context)}] for _ in range(WARM_UPS + ROUNDS)]
+            for engine, prefill in median_ms(links, new, FEW_TOKENS).items():
+                yield f"prefill of {context}, {engine}: {prefill:.1f} ms"
+
+
+def median_ms(
+    links: dict[str, Connection], batches: Sequence[object], num_tokens: int
+) -> dict[str, float]:
+    times: dict[str, list[float]] = {engine: [] for engine in links}
+    for prompts in batches:
+        for engine, link in links.items():
+            link.send((prompts, num_tokens))
+            times[engine].append(1e3 * link.recv())
+    return {engine: statistics.median(each[WARM_UPS:]) for engine, each in times.items()}
 
 
 def main(names: Sequence[str], engines: Sequence[str]) -> None:
@@ -165,4 +175,6 @@ def main(names: Sequence[str], engines: Sequence[str]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=CASES)
-    main(parser.parse_args().cases, ["specframe", "vllm"])
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    arguments = parser.parse_args()
+    main(arguments.cases, arguments.engines)

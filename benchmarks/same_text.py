@@ -1,10 +1,11 @@
-"""How many answers equal plain decoding's in bf16, with `reproducible: true`. Needs a GPU.
+"""How many answers equal plain decoding's in bf16, with default settings. Needs a GPU.
 
     python benchmarks/same_text.py QUESTIONS.jsonl CONFIG [CONFIG ...]
 
-Each config answers at concurrency 1 and 64, greedy and seeded. At 64 the adaptive policy would
+Each config answers at concurrency 1, 64 and 256, greedy and seeded. At 64 the adaptive policy would
 choose chains, so it also answers there with its full draft size. The reference is plain decoding
-at concurrency 32, with small prefill chunks and a KV pool that forces preemption.
+of the first config's model at concurrency 32, with small prefill chunks and a KV pool that forces
+preemption.
 """
 
 import sys
@@ -46,16 +47,15 @@ def main(questions: Path, configs: list[Path]) -> None:
     chats = [under_template(prompt, raw=False) for prompt in read_prompts(questions)]
     model = load_settings(configs[0], {}).engine.model
     tight = {"max_num_seqs": 32, "max_num_batched_tokens": 300, "num_pages": 520}
-    llms = {"plain": LLM(model, reproducible=True, enable_prefix_caching=False, **tight)}
+    llms = {"plain": LLM(model, enable_prefix_caching=False, **tight)}
     for path in configs:
-        for concurrency, adaptive in ((1, True), (64, True), (64, False)):
+        for concurrency, adaptive in ((1, True), (64, True), (64, False), (256, True)):
             name = f"{path.stem} at {concurrency}{'' if adaptive else ', fixed'}"
             llms[name] = LLM.from_config(
                 path,
                 speculative_config={"adaptive": adaptive},
-                reproducible=True,
                 max_num_seqs=concurrency,
-                num_pages=4096,
+                num_pages=max(32 * concurrency, 512),
             )
     for label, temperature in (("greedy", 0.0), ("seeded", 0.8)):
         plain, *others = generate_all(list(llms.values()), chats, temperature)

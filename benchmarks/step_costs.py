@@ -49,7 +49,6 @@ def prepare() -> list[BenchCase]:
         "ngram": large_config(ngram, 0.0, **settings),
         "eagle3": large_config(EAGLE3 | FIXED, 0.0, **settings),
         "eagle3, tree": large_config(EAGLE3 | TREE, **settings),
-        "reproducible: false": large_config(ngram, 0.0, **settings, reproducible=False),
     }
     options = BenchOptions(context=LONG_CONTEXT, sample=1, max_tokens=OUTPUT_TOKENS)
     return build_cases(configs, options)
@@ -69,9 +68,7 @@ def measure(cases: list[BenchCase]) -> None:
     added_bytes = sum(layer[:, :, : LONG_CONTEXT - CONTEXT].nbytes for layer in layers)
     reading = added_bytes / bytes_per_ms()
     print(f"{LONG_CONTEXT} tokens: {long:.3f} ms a step; the added KV is read in {reading:.3f} ms")
-    for case in cases:
-        if case.name == case.baseline:
-            print(f"TTFT after {CONTEXT} tokens, {case.name}: {ttft_ms(case, CONTEXT):.1f} ms")
+    print(f"TTFT after {CONTEXT} tokens: {ttft_ms(plain, CONTEXT):.1f} ms")
     print(f"measured in {time.perf_counter() - started:.0f} s")
 
 

@@ -67,6 +67,12 @@ def test_step_costs_without_prefill(script, tiny):
     assert shapes == [(64, 32), (32, 32), (96, 32), (32, 48)] * 2 + [(300, 32)]
 
 
+def test_reproducible_costs(script, tiny):
+    costs = script("reproducible_costs")
+    lines = costs.measure(costs.prepare([1, 6], [40], model=tiny), [1, 6], [40])
+    assert [int(re.search(r"\d+", line)[0]) for line in lines] == [1, 5, 6, 40]
+
+
 def test_quantized_memory(script, monkeypatch, capsys):
     live = LiveBytes()
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: setattr(live, "peak", 0))
@@ -82,7 +88,7 @@ def test_quantized_memory(script, monkeypatch, capsys):
 def test_same_text(script, prompts, config, monkeypatch, capsys):
     monkeypatch.setenv("SPECFRAME_DTYPE", "float64")
     script("same_text").main(prompts, [config])
-    assert capsys.readouterr().out.count(": 2 of 2\n") == 6
+    assert capsys.readouterr().out.count(": 2 of 2\n") == 8
 
 
 def test_step_timers(script, tiny):
@@ -130,8 +136,9 @@ def test_rank_share(script, tiny, tmp_path, monkeypatch):
 def test_beside_vllm_goes_on_without_an_engine(script, tiny, monkeypatch, capsys):
     beside_vllm = script("beside_vllm")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setitem(beside_vllm.CASES, "tiny", beside_vllm.Case(Path(tiny), [(2, 8)]))
+    monkeypatch.setitem(beside_vllm.CASES, "tiny", beside_vllm.Case(Path(tiny), [(1, 8)]))
     beside_vllm.main(["tiny"], ["specframe", "no_such_engine"])
-    absent, timed = capsys.readouterr().out.splitlines()
+    absent, step, prefill = capsys.readouterr().out.splitlines()
     assert absent == "tiny: no_such_engine did not start"
-    assert timed.startswith("tiny, batch 2, context 8, specframe 0.")
+    assert step.startswith("tiny, batch 1, context 8, specframe 0.")
+    assert prefill.startswith("tiny, prefill of 8, specframe 0.")
