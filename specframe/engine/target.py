@@ -27,6 +27,8 @@ def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
     dtype = default_dtype(device) if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if dtype == torch.float64 and device.type == "cuda":
         raise SpecframeError("dtype float64 runs on the CPU only")
+    if settings.reproducible and device.type == "cpu":
+        _check_reproducible_on_cpu(dtype, size)
     checkpoint = Checkpoint(
         settings.model,
         random_weights=settings.load_format == "dummy",
@@ -38,7 +40,7 @@ def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
     )
     check_supported(checkpoint)
     check_splits(checkpoint, size)
-    reproducible = _is_reproducible(settings, checkpoint, device, dtype)
+    reproducible = _is_reproducible(settings, checkpoint, device)
     _check_memory(checkpoint, device, dtype, num_devices=size // ranks_per_device(settings, device))
     _ = checkpoint.tokenizer, checkpoint.eos_token_ids  # damage should show before the weights load
     if settings.chat_template is not None:
@@ -59,25 +61,23 @@ def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
     )
 
 
-def _is_reproducible(
-    settings: Settings, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
-) -> bool:
+def _check_reproducible_on_cpu(dtype: torch.dtype, num_ranks: int) -> None:
+    if dtype.itemsize == 2:
+        raise SpecframeError("reproducible: true in 16 bits needs a GPU; use dtype float32")
+    if num_ranks == 1:  # with more, it still orders their sums
+        log.warning("reproducible changes GPU kernels only; on the CPU rounding almost never shows")
+
+
+def _is_reproducible(settings: Settings, checkpoint: Checkpoint, device: torch.device) -> bool:
     """By default, wherever it is supported."""
-    is_supported = device.type == "cuda" and is_native(checkpoint.config)
     if settings.reproducible is None:
-        return is_supported
-    if is_supported or not settings.reproducible:
-        return settings.reproducible
-    if device.type == "cuda":
+        return device.type == "cuda" and is_native(checkpoint.config)
+    if settings.reproducible and device.type == "cuda" and not is_native(checkpoint.config):
         raise SpecframeError(
             f"reproducible: true needs the native decoder, and {checkpoint.name} runs on "
             "transformers' kernels; in float32, rounding almost never shows"
         )
-    if dtype.itemsize == 2:
-        raise SpecframeError("reproducible: true in 16 bits needs a GPU; use dtype float32")
-    if settings.tensor_parallel_size == 1:  # with more ranks, it still orders their sums
-        log.warning("reproducible changes GPU kernels only; on the CPU rounding almost never shows")
-    return True
+    return settings.reproducible
 
 
 def with_group(target: Target, settings: Settings, build: Build, *, rank: int) -> Target:

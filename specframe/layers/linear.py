@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from specframe.layers.packed_cpu import Gemm, fbgemm_gemm, onednn_gemm
+from specframe_kernels.decoder.cublas import agrees_with_our_gemm, linear_without_split_k
 from specframe_kernels.decoder.dense_tiling import is_faster_than_cublas
 from specframe_kernels.decoder.gemm import gemm
 from specframe_kernels.decoder.pointwise import concat_rows, silu_and_mul
@@ -25,7 +26,7 @@ class LinearMethod(ABC):
 
 
 class UnquantizedMethod(LinearMethod):
-    """Our GEMM where it is faster than cuBLAS. With `reproducible`, a GPU always runs ours."""
+    """Our GEMM or cuBLAS, whichever is faster. With `reproducible`, both give the same bits."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, reproducible: bool) -> None:
         self.nbytes = weight.nbytes
@@ -36,6 +37,8 @@ class UnquantizedMethod(LinearMethod):
     def apply(self, rows: torch.Tensor) -> torch.Tensor:
         if self._uses_our_gemm(rows):
             return gemm(rows, self._weight, self._bias)
+        if self._reproducible and _suits_a_kernel(rows):
+            return linear_without_split_k(rows.contiguous(), self._weight, self._bias)
         return F.linear(rows, self._weight, self._bias)
 
     def apply_gated(self, rows: torch.Tensor) -> torch.Tensor:
@@ -44,9 +47,15 @@ class UnquantizedMethod(LinearMethod):
         return super().apply_gated(rows)
 
     def _uses_our_gemm(self, rows: torch.Tensor) -> bool:
-        if not rows.is_cuda or rows.ndim != 2 or rows.requires_grad:
+        if not _suits_a_kernel(rows):
             return False
-        return self._reproducible or is_faster_than_cublas(len(rows), self._weight)
+        if is_faster_than_cublas(len(rows), self._weight):
+            return True
+        return self._reproducible and not agrees_with_our_gemm(len(rows), self._weight, self._bias)
+
+
+def _suits_a_kernel(rows: torch.Tensor) -> bool:
+    return rows.is_cuda and rows.ndim == 2 and not rows.requires_grad
 
 
 class PackedCpuMethod(LinearMethod):
