@@ -6,7 +6,7 @@ from specframe.contract.context import Target
 from specframe.errors import SpecframeError
 from specframe.executor.device import total_memory
 from specframe.layers.collectives import smallest
-from specframe.model_loader.checkpoint import mlp_size_of
+from specframe.model_loader.model_config import mlp_size_of
 
 _GPU_MEMORY_SHARE = 0.85  # of what is free
 _MIN_GPU_MEMORY_SHARE = 0.25

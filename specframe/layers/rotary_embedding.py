@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from specframe.model_loader.checkpoint import kv_shape_of
+from specframe.model_loader.model_config import kv_shape_of
 
 
 def rotary_dim_of(config: Any) -> int:

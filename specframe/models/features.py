@@ -4,7 +4,7 @@ from collections.abc import Set
 from typing import Any, NoReturn
 
 from specframe.errors import SpecframeError
-from specframe.model_loader.checkpoint import kv_shape_of, layer_configs
+from specframe.model_loader.model_config import kv_shape_of, layer_configs
 from specframe_kernels.decoder.attention import MAX_QUERY_HEADS_PER_KV_HEAD
 
 # The others change with a sequence's length, so a draft would alter the positions before it.

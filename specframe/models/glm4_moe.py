@@ -1,6 +1,7 @@
 """GLM-4.5: partial RoPE, a few dense layers, and then DeepSeek-V3's experts."""
 
 from specframe.layers.mlp import MLP
+from specframe.model_loader.model_config import is_expert_layer
 from specframe.models.experts import deepseek_experts
 from specframe.models.llama import LlamaLayers
 
@@ -15,6 +16,6 @@ class Glm4MoeLayers(LlamaLayers):
 
     def mlp(self, prefix: str, index: int) -> MLP:
         # An MTP module has experts, even if it is built like a last layer that is dense.
-        if index < self.config.first_k_dense_replace and not self.load.has(f"{prefix}.gate.weight"):
+        if not (is_expert_layer(self.config, index) or self.load.has(f"{prefix}.gate.weight")):
             return super().mlp(prefix, index)
         return deepseek_experts(self, prefix)

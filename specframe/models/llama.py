@@ -14,7 +14,7 @@ from specframe.layers.mlp import MLP, GatedMLP
 from specframe.layers.norm import Norm
 from specframe.layers.parameters import Outputs, ParameterLoader
 from specframe.layers.rotary_embedding import build_cos_sin_cache, rotary_dim_of
-from specframe.model_loader.checkpoint import kv_shape_of, num_expert_layers
+from specframe.model_loader.model_config import kv_shape_of, num_expert_layers
 from specframe.models.features import check_features, refuse
 from specframe_kernels.decoder.rotary import QKNorm
 

@@ -2,12 +2,8 @@
 
 import torch
 
-from specframe.model_loader.checkpoint import (
-    Checkpoint,
-    dense_mlp_size_of,
-    num_expert_layers,
-    num_experts_of,
-)
+from specframe.model_loader.checkpoint import Checkpoint
+from specframe.model_loader.model_config import dense_mlp_size_of, num_expert_layers, num_experts_of
 from specframe.model_loader.quantization import schemes_of
 from specframe.models.registry import is_native
 

@@ -1,6 +1,7 @@
 """Qwen3-MoE: Qwen3's attention, with experts in place of most MLPs."""
 
 from specframe.layers.mlp import MLP
+from specframe.model_loader.model_config import is_expert_layer
 from specframe.models.experts import qwen_experts
 from specframe.models.llama import Qwen3Layers
 
@@ -10,7 +11,6 @@ class Qwen3MoeLayers(Qwen3Layers):
 
     def mlp(self, prefix: str, index: int) -> MLP:
         config = self.config
-        is_sparse = config.num_experts and (index + 1) % config.decoder_sparse_step == 0
-        if not is_sparse or index in config.mlp_only_layers:
+        if not is_expert_layer(config, index):
             return super().mlp(prefix, index)
         return qwen_experts(self, prefix, renormalize=config.norm_topk_prob)

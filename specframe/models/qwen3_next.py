@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from specframe.layers.mlp import MLP
+from specframe.model_loader.model_config import is_expert_layer
 from specframe.models.experts import qwen_experts
 from specframe.models.qwen3_5 import Qwen35Layers
 
@@ -30,8 +31,7 @@ class Qwen3NextLayers(Qwen35Layers):
 
     def mlp(self, prefix: str, index: int) -> MLP:
         config = self.config
-        is_sparse = config.num_experts and (index + 1) % config.decoder_sparse_step == 0
-        if index in config.mlp_only_layers or not is_sparse:
+        if not is_expert_layer(config, index):
             return super().mlp(prefix, index)
         return qwen_experts(
             self,

@@ -13,7 +13,8 @@ from specframe.core.mapping import ONE_RANK, Mapping
 from specframe.errors import SpecframeError
 from specframe.layers.parameters import ParameterLoader
 from specframe.logs import log
-from specframe.model_loader.checkpoint import Checkpoint, kv_shape_of
+from specframe.model_loader.checkpoint import Checkpoint
+from specframe.model_loader.model_config import kv_shape_of
 from specframe.model_loader.quantization import schemes_of
 from specframe.models.base import CausalModel
 from specframe.models.glm4_moe import Glm4MoeLayers

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specframe.layers.rotary_embedding import build_cos_sin_cache
-from specframe.model_loader.checkpoint import dense_mlp_size_of, kv_shape_of
+from specframe.model_loader.model_config import dense_mlp_size_of, kv_shape_of
 
 Past = list[tuple[torch.Tensor, torch.Tensor]]  # each step's keys and values
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from specframe import Checkpoint, SamplingParams, SpecframeError
 from specframe.layers import moe
 from specframe.layers.parameters import ParameterLoader
-from specframe.model_loader.checkpoint import mlp_size_of
+from specframe.model_loader.model_config import mlp_size_of
 from specframe.models.experts import qwen_experts
 from specframe.models.llama import LlamaLayers
 from support.agreement import assert_logprobs_match, assert_reproducible_in_bf16
