@@ -7,7 +7,8 @@ from pydantic import ValidationError
 
 from specframe.config.validation import describe
 from specframe.core.sampling_params import invalid_param
-from specframe.errors import ContextLengthError, SpecframeError, first_line
+from specframe.errors import ContextLengthError, SpecframeError, describe_fault
+from specframe.logs import log
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _MAX_MESSAGE_CHARACTERS = 2000  # a grammar's error can quote all of it
@@ -26,7 +27,10 @@ class ApiError(Exception):
 
 
 def bad_request(error: Exception, field_names: Mapping[str, str]) -> ApiError:
-    """The 400 for an error of the engine's. `field_names` are the body's for the engine's names."""
+    """A 400 for what the engine refuses, and a 500 for any other exception.
+
+    `field_names` are the body's for the engine's names.
+    """
     if isinstance(error, ValidationError):
         message = describe(error)
         param = invalid_param(error)
@@ -34,7 +38,8 @@ def bad_request(error: Exception, field_names: Mapping[str, str]) -> ApiError:
         message = str(error)
         param = error.param
     else:
-        return ApiError(400, first_line(error))
+        log.error("a request failed", exc_info=error)
+        return ApiError(500, describe_fault(error))
     return ApiError(
         400,
         message[:_MAX_MESSAGE_CHARACTERS],

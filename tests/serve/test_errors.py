@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from specframe.serve.errors import bad_request
 from support.servers import CHAT_ROUTE, COMPLETION_ROUTE
 
 PROMPTS = {
@@ -107,3 +108,9 @@ def test_a_long_prompt_is_a_context_error(server, length):
         error = refusal(server, route, fields)
         assert error["message"].startswith("This model's maximum context length is 512 tokens")
         assert (error["param"], error["code"]) == (*fields, "context_length_exceeded")
+
+
+def test_a_fault_of_our_own_is_a_500_and_is_logged(caplog):
+    error = bad_request(KeyError("x"), {})
+    assert (error.status, error.body["error"]["message"]) == (500, "KeyError: 'x'")
+    assert "a request failed" in caplog.text
