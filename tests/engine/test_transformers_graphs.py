@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MLP
 
-from specframe import Checkpoint, LayerLoader, PagedRows, SamplingParams
+from specframe import Checkpoint, PagedRows, SamplingParams
 from specframe.core.cache_spec import KVShape
 from specframe.models.transformers_backend import attention
 from specframe.models.transformers_backend.model import _load
@@ -149,17 +149,6 @@ def test_the_trial_finds_what_a_graph_cannot_hold(
 
     monkeypatch.undo()  # nothing was captured, so nothing is spoilt
     assert random_gemma(tmp_path, device)._engine.runner.graphs is not None
-
-
-@pytest.mark.parametrize("device", ["cpu", ON_GPU])
-@pytest.mark.parametrize(("family", "is_capturable"), [("gemma2", True), ("deepseek_v3", False)])
-def test_a_single_layer_knows_whether_it_can_be_captured(
-    tmp_path, reasons, family, is_capturable, device
-):
-    checkpoint = Checkpoint(save_family(tmp_path, family))
-    loader = LayerLoader(checkpoint, checkpoint.config, torch.float32, torch.device(device), 64)
-    assert loader.layer("model.layers.1").capturable == is_capturable
-    assert ["under model.layers.1" in line for line in reasons()] == [True] * (not is_capturable)
 
 
 @pytest.mark.parametrize("head_dim", [12, 7])

@@ -1,7 +1,6 @@
 """One decoder layer of a family that transformers runs for us, as a draft head needs it."""
 
 import copy
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,7 @@ from specframe.models.transformers_backend.attention import (
     IMPLEMENTATION,
     AttentionSpec,
     attending,
-    scratch_kv_layers,
 )
-from specframe.models.transformers_backend.capturability import can_capture
 from specframe.models.transformers_backend.loading import (
     experts_for,
     load_pretrained,
@@ -29,13 +26,10 @@ from specframe_kernels.decoder.paged_rows import PagedRows
 
 @dataclass(kw_only=True)
 class TransformersLayer:
-    """A `Layer`. The drafter that calls it can be captured only if it is `capturable`."""
+    """A `Layer`."""
 
-    name: str
     model: Any  # of this one layer
     specs: list[AttentionSpec]
-    dtype: torch.dtype
-    device: torch.device
 
     def __call__(
         self, states: HiddenAndResidual, rows: PagedRows, cache: torch.Tensor
@@ -50,15 +44,6 @@ class TransformersLayer:
                 use_cache=False,
             )
         return output.last_hidden_state[0], None
-
-    @functools.cached_property
-    def capturable(self) -> bool:
-        return can_capture(self.name, self._trial_step, self.device)
-
-    def _trial_step(self, rows: PagedRows) -> None:
-        shape = (len(rows.positions), self.model.config.hidden_size)
-        hidden = torch.ones(shape, dtype=self.dtype, device=self.device)
-        self((hidden, None), rows, scratch_kv_layers(rows, self.specs, self.dtype)[0])
 
 
 def load_layer(
@@ -96,7 +81,7 @@ def load_layer(
     model.to(device).eval().requires_grad_(False)
     sample = torch.zeros(1, 2, config.hidden_size, dtype=dtype, device=device)
     specs = trace_attention(name, model, num_positions, inputs_embeds=sample)
-    return TransformersLayer(name=described, model=model, specs=specs, dtype=dtype, device=device)
+    return TransformersLayer(model=model, specs=specs)
 
 
 def _one_layer_config(config: Any, index: int) -> Any:
