@@ -21,7 +21,9 @@ class TreeBuffers:
         self._num_drafters = num_drafters
         size = num_drafters * max_num_seqs * proposal_width(max_nodes)
         self._proposals = torch.zeros(size, dtype=torch.int32, device=device)
-        self._merged = self._proposals.new_zeros(max_num_seqs * (3 * max_nodes + num_drafters))
+        self._merged = self._proposals.new_zeros(
+            max_num_seqs * MergedTrees.width(max_nodes, num_drafters)
+        )
 
     def proposals(self, batch_size: int, num_nodes: int) -> torch.Tensor:
         """[drafters, B, 2N + 1]."""
@@ -29,7 +31,7 @@ class TreeBuffers:
         return self._proposals[: shape.numel()].view(shape)
 
     def merged(self, batch_size: int, num_nodes: int) -> MergedTrees:
-        width = 3 * num_nodes + self._num_drafters
+        width = MergedTrees.width(num_nodes, self._num_drafters)
         return MergedTrees.view(self._merged[: batch_size * width].view(-1, width), num_nodes)
 
     def prune(
@@ -41,9 +43,14 @@ class TreeBuffers:
         rows = []
         for index, faults in enumerate(old.faults.tolist()):
             tree = trees[index] if index < len(trees) else _NO_TREE
-            credits = [drafters[index][node] for node in tree.nodes]
-            padding = [-1] * (new_nodes - len(tree.nodes))
-            rows.append(tree.tokens + padding + tree.parents + padding + credits + padding + faults)
+            row = MergedTrees.pack_row(
+                new_nodes,
+                tokens=tree.tokens,
+                parents=tree.parents,
+                drafters=[drafters[index][node] for node in tree.nodes],
+                faults=faults,
+            )
+            rows.append(row)
         packed = self.merged(batch_size, new_nodes).packed
         packed.copy_(upload(rows, torch.int32, packed.device))
 

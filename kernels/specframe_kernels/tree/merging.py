@@ -30,6 +30,23 @@ class MergedTrees(NamedTuple):
     def view(cls, packed: torch.Tensor, num_nodes: int) -> "MergedTrees":
         return cls(packed, *packed.tensor_split([num_nodes, 2 * num_nodes, 3 * num_nodes], dim=1))
 
+    @staticmethod
+    def width(num_nodes: int, num_drafters: int) -> int:
+        return 3 * num_nodes + num_drafters
+
+    @staticmethod
+    def pack_row(
+        num_nodes: int,
+        *,
+        tokens: list[int],
+        parents: list[int],
+        drafters: list[int],
+        faults: list[int],
+    ) -> list[int]:
+        """One request's row of `packed`."""
+        padding = [-1] * (num_nodes - len(tokens))
+        return [*tokens, *padding, *parents, *padding, *drafters, *padding, *faults]
+
 
 def merge_proposals(
     out: MergedTrees,
@@ -115,11 +132,13 @@ def _merge_reference(
             placed[drafter][index] = (path, node)
 
     del nodes[max(max_nodes, 0) :]
-    padding = [-1] * (num_nodes - len(nodes))
-    tokens = [path[-1] for path, _ in nodes]
-    parents = [parent for _, parent in nodes]
-    drafters = [credits[path] for path, _ in nodes]
-    return [*tokens, *padding, *parents, *padding, *drafters, *padding, *faults]
+    return MergedTrees.pack_row(
+        num_nodes,
+        tokens=[path[-1] for path, _ in nodes],
+        parents=[parent for _, parent in nodes],
+        drafters=[credits[path] for path, _ in nodes],
+        faults=faults,
+    )
 
 
 @triton.jit(
