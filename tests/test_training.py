@@ -23,7 +23,7 @@ from specframe.train.evaluation import Evaluation, evaluate
 from specframe.train.folder import RunFolder
 from specframe.train.options import TrainingOptions
 from support.heads import PROMPTS, oracle, record_rounds
-from support.models import OTHER_FAMILIES, ids, save_tiny_model, tiny_llm
+from support.models import OTHER_FAMILIES, ids, save_tiny_model, tiny_llm, tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=16)
 
@@ -94,6 +94,16 @@ def test_training_and_the_engine_compute_the_same_head(tmp_path, family, method,
         )
         expected = [head.logits(states[0, len(history) - 2]) for states in head.unroll(batch, 4)]
         torch.testing.assert_close(drafting.logits, expected, atol=2e-4, rtol=0)
+
+
+def test_the_teacher_keeps_the_lm_heads_bias_apart(tmp_path):
+    model = tiny_model("phi")
+    torch.nn.init.normal_(model.lm_head.bias)
+    model.save_pretrained(tmp_path)
+    settings = load_settings(None, {"model": tmp_path, "device": "cpu"}).engine
+    teacher = Batcher(resolve_target(settings), ()).teacher([Text([1, 2, 3], 1, is_greedy=True)])
+    torch.testing.assert_close(teacher.head_weight, model.lm_head.weight.data)
+    torch.testing.assert_close(teacher.head_bias, model.lm_head.bias.data)
 
 
 def test_the_held_out_score_is_what_the_engine_gets(target, tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from specframe.model_loader.checkpoint import Checkpoint
+
 
 @dataclass(frozen=True, kw_only=True)
 class Teacher:
@@ -16,6 +18,7 @@ class Teacher:
     logits: Callable[[torch.Tensor], torch.Tensor]  # without gradients
     head_weight: torch.Tensor  # [V, H] float32, for GEMMs that need gradients
     token_counts: torch.Tensor  # [V]: how often each id occurs in the training answers
+    head_bias: torch.Tensor | None = None  # [V] float32, if the LM head has one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,36 @@ class TrainableHead(torch.nn.Module, ABC):
         """Called once the data exists, on the training device. Resumed weights load later."""
         self.teacher = teacher
         self.target_ids = None
+
+    def reduce_vocabulary(self, lm_head: torch.nn.Linear) -> None:
+        """In `prepare`: give `lm_head` the commonest ids, and the target's weights for them."""
+        by_count = self.teacher.token_counts.argsort(descending=True, stable=True)
+        self.target_ids = by_count[: lm_head.out_features].sort().values
+        lm_head.weight.data.copy_(self.teacher.head_weight[self.target_ids])
+
+    def speculators_export(
+        self, target: Checkpoint, *, algorithm: str, num_drafts: int
+    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        """For `export`: the config keys and tensors that all heads in that format have."""
+        tensors = {}
+        if self.target_ids is not None:
+            ids = self.target_ids.cpu()
+            tensors["d2t"] = ids - torch.arange(len(ids))
+            tensors["t2d"] = torch.isin(torch.arange(target.vocab_size), ids)
+        config = {
+            "speculators_model_type": algorithm,
+            "speculators_config": {
+                "algorithm": algorithm,
+                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": num_drafts}],
+                "default_proposal_method": "greedy",
+                "verifier": {
+                    "name_or_path": target.name,
+                    "architectures": target.raw_config.get("architectures") or [],
+                },
+            },
+            "draft_vocab_size": len(tensors["d2t"]) if tensors else target.vocab_size,
+        }
+        return config, tensors
 
     @abstractmethod
     def unroll(self, batch: TrainingBatch, steps: int) -> Iterator[torch.Tensor]:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from specframe.core.cache_spec import KVShape
 from specframe.errors import SpecframeError, first_line
 from specframe.logs import log
-from specframe.model_loader.model_config import kv_shape_of
+from specframe.model_loader.model_config import NUM_EXPERTS_KEYS, kv_shape_of
 from specframe.model_loader.overrides import unknown_keys, with_overrides
 from specframe.model_loader.weights import RandomWeights, Weights
 
@@ -176,7 +176,7 @@ class Checkpoint:
 
     def open_weights(self) -> Weights:
         if self.random_weights:
-            return RandomWeights(has_experts=any(map(self._declares, _NUM_EXPERTS_KEYS)))
+            return RandomWeights(has_experts=any(map(self._declares, NUM_EXPERTS_KEYS)))
         for single in _WEIGHT_FILES:
             index = self.folder / f"{single}.index.json"
             files = [single]

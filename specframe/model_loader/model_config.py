@@ -5,7 +5,7 @@ from typing import Any
 
 from specframe.core.cache_spec import KVShape
 
-_NUM_EXPERTS_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
+NUM_EXPERTS_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 
 def layer_configs(config: Any) -> Sequence[Any]:
@@ -27,7 +27,7 @@ def kv_shape_of(config: Any) -> KVShape:
 def num_experts_of(config: Any) -> int:
     """The routed experts of a layer that has any, or 0 for a dense model."""
     layer = layer_configs(config)[-1]
-    counts = (getattr(layer, key, None) for key in _NUM_EXPERTS_KEYS)
+    counts = (getattr(layer, key, None) for key in NUM_EXPERTS_KEYS)
     return next((count for count in counts if isinstance(count, int)), 0)
 
 

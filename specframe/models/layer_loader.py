@@ -1,9 +1,11 @@
 """Builds a draft head's layers from its checkpoint's tensors."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from specframe.errors import SpecframeError
 from specframe.layers.attention import Attention, KVWriter
@@ -12,8 +14,15 @@ from specframe.layers.linear import Linear
 from specframe.layers.norm import JoinedNorms, Norm
 from specframe.layers.parameters import ParameterLoader
 from specframe.model_loader.checkpoint import Checkpoint
+from specframe.models.base import CausalModel
 from specframe.models.llama import LlamaLayers
 from specframe.models.registry import NATIVE_FAMILIES, is_native
+
+
+class DraftVocabulary(NamedTuple):
+    embed: Callable[[torch.Tensor], torch.Tensor]
+    lm_head: Callable[[torch.Tensor], torch.Tensor]
+    target_ids: torch.Tensor | None  # the target id of each logit, if they are not all in order
 
 
 class LayerLoader:
@@ -32,12 +41,12 @@ class LayerLoader:
         dtype: torch.dtype,
         device: torch.device,
         num_positions: int,
-        reproducible: bool = False,
     ) -> None:
         self._config = config
         self._num_positions = num_positions
+        # Drafts need no batch invariance, since they do not decide the text.
         self._load = ParameterLoader(
-            checkpoint, dtype=dtype, device=device, reproducible=reproducible, is_draft_head=True
+            checkpoint, dtype=dtype, device=device, reproducible=False, is_draft_head=True
         )
 
     def has(self, full_name: str) -> bool:
@@ -99,6 +108,24 @@ class LayerLoader:
             index=index,
             num_positions=self._num_positions,
         )
+
+    def vocabulary(
+        self, target: CausalModel, draft_vocab_size: int, vocab_size: int
+    ) -> DraftVocabulary:
+        """From `embed_tokens`, `lm_head` and `d2t`. The target lends what the head lacks."""
+        width = self._config.hidden_size
+        is_reduced = draft_vocab_size != vocab_size
+        embed: Callable[[torch.Tensor], torch.Tensor] = target.embed
+        lm_head: Callable[[torch.Tensor], torch.Tensor] = target.logits
+        target_ids = None
+        if self.has("embed_tokens.weight"):
+            table = self.tensor("embed_tokens.weight", vocab_size, width)
+            embed = functools.partial(F.embedding, weight=table)
+        if is_reduced or self.has("lm_head.weight"):
+            lm_head = self.linear("lm_head", draft_vocab_size, width)
+        if is_reduced or self.has("d2t"):
+            target_ids = self.target_ids(draft_vocab_size, vocab_size)
+        return DraftVocabulary(embed=embed, lm_head=lm_head, target_ids=target_ids)
 
     def target_ids(self, draft_vocab_size: int, vocab_size: int) -> torch.Tensor:
         """The target id of each column of a reduced vocabulary, from the tensor `d2t`."""

@@ -93,7 +93,7 @@ class MyHead(TrainableHead):
             yield states
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        return states @ self.teacher.head_weight.T
+        return nn.functional.linear(states, self.teacher.head_weight, self.teacher.head_bias)
 
     def export(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         return self.sizes.to_diff_dict(), self.state_dict()

@@ -36,10 +36,13 @@ class Batcher:
         )
         counts = answers.bincount(minlength=target.checkpoint.vocab_size)
         identity = torch.eye(target.checkpoint.config.hidden_size).to(target.device, target.dtype)
+        # Any backend's LM head can be read from what it makes of zeros and of the identity.
+        bias = model.logits(torch.zeros_like(identity[:1]))[0].float()
         return Teacher(
             embed=model.embed,
             logits=torch.no_grad()(model.logits),
-            head_weight=model.logits(identity).T.float().contiguous(),
+            head_weight=(model.logits(identity).float() - bias).T.contiguous(),
+            head_bias=bias if bias.any() else None,
             token_counts=counts.to(target.device),
         )
 

@@ -46,6 +46,11 @@ def train_head(options: TrainingOptions, clock: Callable[[], float] = time.monot
     if settings.tensor_parallel_size > 1:
         raise SpecframeError("a head is trained on one device, so tensor_parallel_size must be 1")
     target = resolve_target(settings)
+    vocab_size = target.checkpoint.vocab_size
+    if (options.draft_vocab_size or 0) > vocab_size:
+        raise SpecframeError(
+            f"draft_vocab_size is {options.draft_vocab_size}; the model has {vocab_size} ids"
+        )
     target = replace(target, max_model_len=min(options.max_length, target.max_model_len))
     new_head = functools.partial(
         plugin.call_hook,

@@ -1,6 +1,5 @@
 """The head's forward pass."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -43,17 +42,9 @@ class BlockDrafter(Drafter):
         self._layers = [load.layer(prefix, index) for index, prefix in enumerate(prefixes)]
         self._norm = load.norm("norm")
 
-        self._embed: Project = context.model.embed
-        self._lm_head: Project = context.model.logits
-        self._target_ids = None
-        if load.has("embed_tokens.weight"):
-            table = load.tensor("embed_tokens.weight", vocab_size, width)
-            self._embed = functools.partial(F.embedding, weight=table)
-        is_reduced = layout.draft_vocab_size != vocab_size
-        if is_reduced or load.has("lm_head.weight"):
-            self._lm_head = load.linear("lm_head", layout.draft_vocab_size, width)
-        if is_reduced or load.has("d2t"):
-            self._target_ids = load.target_ids(layout.draft_vocab_size, vocab_size)
+        self._embed, self._lm_head, self._target_ids = load.vocabulary(
+            context.model, layout.draft_vocab_size, vocab_size
+        )
         self._markov_bias: Project | None = None
         if rank := layout.markov_rank:
             w1 = load.tensor("markov_head.markov_w1.weight", vocab_size, rank)

@@ -9,7 +9,6 @@ from torch import nn
 
 from specframe import (
     Checkpoint,
-    SpecframeError,
     Teacher,
     TrainableHead,
     TrainingBatch,
@@ -41,10 +40,6 @@ class BlockHead(TrainableHead):
         super().__init__()
         vocab_size = target.vocab_size
         self._draft_vocab_size = draft_vocab_size or vocab_size
-        if self._draft_vocab_size > vocab_size:
-            raise SpecframeError(
-                f"draft_vocab_size is {draft_vocab_size}; the model has {vocab_size} ids"
-            )
         self._target = target
         self._is_dspark = is_dspark
         self._first_draft_row = 0 if is_dspark else 1
@@ -72,9 +67,7 @@ class BlockHead(TrainableHead):
     def prepare(self, teacher: Teacher) -> None:
         super().prepare(teacher)
         if self.lm_head is not None:
-            by_count = teacher.token_counts.argsort(descending=True, stable=True)
-            self.target_ids = by_count[: self._draft_vocab_size].sort().values
-            self.lm_head.weight.data.copy_(teacher.head_weight[self.target_ids])
+            self.reduce_vocabulary(self.lm_head)
 
     def unroll(self, batch: TrainingBatch, steps: int) -> Iterator[torch.Tensor]:
         """Only the blocks that draft an answer token are computed. Other rows repeat those."""
@@ -105,31 +98,18 @@ class BlockHead(TrainableHead):
         weight = self.teacher.head_weight if self.lm_head is None else self.lm_head.weight
         if self._is_dspark:  # one GEMM, since writing the logits is what takes the time
             weight = torch.cat([weight, self.markov_lm_head.weight], dim=1)
-        return F.linear(states, weight)
+        return F.linear(states, weight, self.teacher.head_bias if self.lm_head is None else None)
 
     def export(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        tensors = {_STORED_NAMES.get(name, name): each for name, each in self.state_dict().items()}
-        if self.target_ids is not None:
-            ids = self.target_ids.cpu()
-            tensors["d2t"] = ids - torch.arange(len(ids))
-            tensors["t2d"] = torch.isin(torch.arange(self._target.vocab_size), ids)
-        method = "dspark" if self._is_dspark else "dflash"
-        config = {
+        config, tensors = self.speculators_export(
+            self._target,
+            algorithm="dspark" if self._is_dspark else "dflash",
+            num_drafts=_NUM_DRAFTS,
+        )
+        tensors |= {_STORED_NAMES.get(name, name): each for name, each in self.state_dict().items()}
+        config |= {
             "architectures": ["DSparkDraftModel" if self._is_dspark else "DFlashDraftModel"],
-            "speculators_model_type": method,
-            "speculators_config": {
-                "algorithm": method,
-                "proposal_methods": [
-                    {"proposal_type": "greedy", "speculative_tokens": _NUM_DRAFTS}
-                ],
-                "default_proposal_method": "greedy",
-                "verifier": {
-                    "name_or_path": self._target.name,
-                    "architectures": self._target.raw_config.get("architectures") or [],
-                },
-            },
             "transformer_layer_config": self._config.to_diff_dict(),
-            "draft_vocab_size": self._draft_vocab_size,
             "aux_hidden_state_layer_ids": list(self.tapped_layers),
             "block_size": self._block_size,
             "mask_token_id": self._mask_token_id,

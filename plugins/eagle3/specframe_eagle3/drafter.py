@@ -1,10 +1,8 @@
 """The head's forward pass."""
 
-import functools
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 
 from specframe import (
     DraftBatch,
@@ -55,20 +53,13 @@ class Eagle3Drafter(RecurrentDrafter):
         self._later_layers = [load.layer(prefix, index) for index, prefix in enumerate(later, 1)]
         self._norm = load.norm("norm")
 
-        self._embed: Project = context.model.embed
-        self._lm_head: Project = context.model.logits
-        if load.has("embed_tokens.weight"):
-            table = load.tensor("embed_tokens.weight", target.vocab_size, width)
-            self._embed = functools.partial(F.embedding, weight=table)
-        is_reduced = layout.draft_vocab_size != target.vocab_size
-        if is_reduced or load.has("lm_head.weight"):
-            self._lm_head = load.linear("lm_head", layout.draft_vocab_size, width)
-        if is_reduced or load.has("d2t"):
-            self.target_ids = load.target_ids(layout.draft_vocab_size, target.vocab_size)
+        self._embed, self._lm_head, self.target_ids = load.vocabulary(
+            context.model, layout.draft_vocab_size, target.vocab_size
+        )
         load.refuse_unread("", unused=("t2d", "verifier_norm.weight", "verifier_lm_head.weight"))
 
         self._prompt_vocab = None
-        if config.prompt_vocab_size and is_reduced:
+        if config.prompt_vocab_size and layout.draft_vocab_size != target.vocab_size:
             assert self.target_ids is not None
             assert isinstance(context.resource_manager, Eagle3Manager)
             self._prompt_vocab = PromptVocab(

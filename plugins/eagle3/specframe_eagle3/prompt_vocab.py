@@ -1,13 +1,12 @@
 """Adding the ids of each request's prompt to a head's reduced vocabulary."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
 
 import torch
 
-from specframe import DraftContext, RequestInfo
+from specframe import DraftContext, RequestInfo, Target
 from specframe_kernels import subset_logits
 
 Project = Callable[[torch.Tensor], torch.Tensor]
@@ -41,10 +40,9 @@ class PromptVocab:
         self._target_ids = ids.repeat(target.num_slots, 1)  # [num_slots, draft vocabulary + size]
         self._added_ids = self._target_ids[:, len(head_ids) :]
 
-        identity = functools.partial(torch.eye, dtype=target.dtype, device=target.device)
-        head_bias = lm_head(identity(1, width).zero_())
-        head_weight = (lm_head(identity(width)) - head_bias).T
-        target_weight = context.model.logits(identity(target.checkpoint.config.hidden_size)).T
+        head_weight, head_bias = _weight_and_bias(lm_head, width, target)
+        target_width = target.checkpoint.config.hidden_size
+        target_weight, _ = _weight_and_bias(context.model.logits, target_width, target)
         self._weight = _extend_weight(head_weight, head_ids, target_weight)
         self._bias = head_bias.new_full(self._target_ids.shape, -math.inf)
         self._bias[:, : len(head_ids)] = head_bias
@@ -76,6 +74,15 @@ class PromptVocab:
             return torch.cat([self._lm_head(states), added.flatten(0, 1)], dim=1)
 
         return lm_head, ids
+
+
+def _weight_and_bias(
+    linear: Project, width: int, target: Target
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """[outputs, width] and [1, outputs], however the layer stores them."""
+    identity = torch.eye(width, dtype=target.dtype, device=target.device)
+    bias = linear(torch.zeros_like(identity[:1]))
+    return (linear(identity) - bias).T, bias
 
 
 def _extend_weight(

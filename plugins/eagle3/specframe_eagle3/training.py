@@ -8,7 +8,6 @@ from torch import nn
 
 from specframe import (
     Checkpoint,
-    SpecframeError,
     Teacher,
     TrainableHead,
     TrainingBatch,
@@ -25,10 +24,6 @@ class Eagle3Head(TrainableHead):
     def __init__(self, target: Checkpoint, draft_vocab_size: int | None) -> None:
         super().__init__()
         draft_vocab_size = draft_vocab_size or min(_DEFAULT_DRAFT_VOCAB, target.vocab_size)
-        if draft_vocab_size > target.vocab_size:
-            raise SpecframeError(
-                f"draft_vocab_size is {draft_vocab_size}; the model has {target.vocab_size} ids"
-            )
         self._target = target
         self._config = UnrolledLayer.config_like(target.config)
         # On a shallow target the default layers coincide, or do not exist.
@@ -46,9 +41,7 @@ class Eagle3Head(TrainableHead):
 
     def prepare(self, teacher: Teacher) -> None:
         super().prepare(teacher)
-        by_count = teacher.token_counts.argsort(descending=True, stable=True)
-        self.target_ids = by_count[: self.lm_head.out_features].sort().values
-        self.lm_head.weight.data.copy_(teacher.head_weight[self.target_ids])
+        self.reduce_vocabulary(self.lm_head)
 
     def unroll(self, batch: TrainingBatch, steps: int) -> Iterator[torch.Tensor]:
         assert batch.taps is not None
@@ -67,29 +60,13 @@ class Eagle3Head(TrainableHead):
         return self.lm_head(states)
 
     def export(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        assert self.target_ids is not None
-        tensors = {}
+        config, tensors = self.speculators_export(self._target, algorithm="eagle3", num_drafts=4)
         for name, tensor in self.state_dict().items():
             in_block = name.startswith(("block.", "input_layernorm.", "hidden_norm."))
             tensors[f"layers.0.{name.removeprefix('block.')}" if in_block else name] = tensor
-        ids = self.target_ids.cpu()
-        tensors["d2t"] = ids - torch.arange(len(ids))
-        tensors["t2d"] = torch.isin(torch.arange(self._target.vocab_size), ids)
-        verifier = {
-            "name_or_path": self._target.name,
-            "architectures": self._target.raw_config.get("architectures") or [],
-        }
-        config = {
+        config |= {
             "architectures": ["Eagle3DraftModel"],
-            "speculators_model_type": "eagle3",
-            "speculators_config": {
-                "algorithm": "eagle3",
-                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 4}],
-                "default_proposal_method": "greedy",
-                "verifier": verifier,
-            },
             "transformer_layer_config": self._config.to_diff_dict(),
-            "draft_vocab_size": len(ids),
             "eagle_aux_hidden_state_layer_ids": list(self.tapped_layers),
             "norm_before_residual": True,
             "fc_norm": True,

@@ -37,7 +37,7 @@ class MtpHead(TrainableHead):
             yield states
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        return F.linear(states, self.teacher.head_weight)
+        return F.linear(states, self.teacher.head_weight, self.teacher.head_bias)
 
     def export(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         prefix = DEEPSEEK.prefix.format(after_target=self._depth)
