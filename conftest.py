@@ -51,6 +51,14 @@ def _isolated(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_lasting_kernel_hooks(monkeypatch):
+    """A warm-up adds one for the rest of the process."""
+    from triton import knobs
+
+    monkeypatch.setattr(knobs.runtime.kernel_load_start_hook, "calls", [])
+
+
+@pytest.fixture(autouse=True)
 def _no_hidden_faults(request, monkeypatch):
     """The engine contains a drafter's faults, so a test of the text would pass with it dead."""
     from specframe.spec_decode.faults import FaultLog

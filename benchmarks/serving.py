@@ -15,6 +15,7 @@ import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,12 +32,16 @@ HISTORY_TOKENS = 2000
 SETTINGS = {"max_num_seqs": CONCURRENCY, "num_pages": 8192, "enable_prefix_caching": False}
 
 
+def environment(settings: dict[str, Any]) -> dict[str, str]:
+    """For a command whose config these settings override."""
+    return os.environ | {f"SPECFRAME_{key.upper()}": str(value) for key, value in settings.items()}
+
+
 @contextlib.contextmanager
 def serving(config: Path, **settings: Any) -> Iterator[int]:
     """Run a server, and yield its port."""
-    variables = {f"SPECFRAME_{key.upper()}": str(value) for key, value in settings.items()}
     command = [sys.executable, "-P", "-m", "specframe", "serve", "--config", config, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | variables) as server:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=environment(settings)) as server:
         try:
             for line in server.stderr:
                 sys.stderr.buffer.write(line)
@@ -44,6 +49,7 @@ def serving(config: Path, **settings: Any) -> Iterator[int]:
                     break
             else:
                 sys.exit("the server did not start")
+            threading.Thread(target=sys.stderr.buffer.writelines, args=(server.stderr,)).start()
             yield int(line.rpartition(b":")[2])
         finally:
             server.kill()

@@ -109,6 +109,18 @@ def test_serving(script, tiny, config, monkeypatch, capsys):
     assert (out.count("x offline"), out.count("as a second turn")) == (3, 3)
 
 
+def test_stalls(script, tiny, config, prompts, monkeypatch, capsys):
+    stalls = script("stalls")
+    monkeypatch.setattr(stalls, "CONCURRENCIES", [len(stalls.MIX)])
+    monkeypatch.setattr(stalls, "SECONDS_EACH", 0.5)
+    monkeypatch.setattr(stalls, "MAX_TOKENS", 20)
+    stalls.main("gaps", config, [str(prompts), "max_num_seqs=4"])
+    stalls.main("start", config, [f"model={tiny}"])
+    out = capsys.readouterr().out
+    assert re.search(r"concurrency 7: \d+ requests, [\d,]+ gaps: median", out)
+    assert re.search(r"the first token came [\d.]+ s after", out)
+
+
 def test_request_drafts_goes_on_after_a_part_fails(script, tiny, monkeypatch, capsys):
     request_drafts = script("request_drafts")
     llm = tiny_llm(tiny)

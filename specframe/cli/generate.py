@@ -1,11 +1,13 @@
 """`specframe generate`: its flags."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from specframe.cli import flags
+from specframe.core.garbage import paused_gc
 from specframe.errors import SpecframeError
 
 
@@ -35,23 +37,27 @@ def generate(
         raise SpecframeError("--prompt is given more than once; put several in a --prompts FILE")
     if show_drafts and as_json:
         raise SpecframeError("--show-drafts colours text, and --json prints none: give one")
-    from pydantic import ValidationError
+    with paused_gc():  # one collection at the end, in place of many over torch's objects
+        from pydantic import ValidationError
 
-    from specframe.cli.printing import print_batch, print_coloured, print_stream
-    from specframe.config.prompt_files import FilePrompt, read_prompts, under_template
-    from specframe.config.validation import describe
-    from specframe.core.sampling_params import SamplingParams
-    from specframe.llm import LLM
+        from specframe.cli.printing import print_batch, print_coloured, print_stream
+        from specframe.config.prompt_files import FilePrompt, read_prompts, under_template
+        from specframe.config.validation import describe
+        from specframe.core.sampling_params import SamplingParams
+        from specframe.llm import LLM
 
-    given: list[FilePrompt] = [*(prompt or ())] if prompts is None else read_prompts(prompts)
-    inputs = [under_template(each, raw) for each in given]
-    try:
-        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    except ValidationError as error:
-        raise SpecframeError(describe(error)) from None
-    arguments = flags.as_arguments(model, method, trust_remote_code)
-    arguments["tensor_parallel_size"] = tensor_parallel_size
-    llm = LLM(**arguments) if config is None else LLM.from_config(config, **arguments)
+        given: list[FilePrompt] = [*(prompt or ())] if prompts is None else read_prompts(prompts)
+        inputs = [under_template(each, raw) for each in given]
+        try:
+            params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+        except ValidationError as error:
+            raise SpecframeError(describe(error)) from None
+        arguments = flags.as_arguments(model, method, trust_remote_code)
+        arguments["tensor_parallel_size"] = tensor_parallel_size
+        if len(inputs) == 1:  # so no graphs are captured for larger batches
+            arguments["max_num_seqs"] = 1
+        llm = LLM(**arguments) if config is None else LLM.from_config(config, **arguments)
+        gc.collect()
     if show_drafts:
         print_coloured(llm, inputs, params)
     elif prompts is None:

@@ -188,10 +188,25 @@ def _build(
     if is_adaptive:
         free_rows = _FREE_GPU_ROWS if target.device.type == "cuda" else 0
         draft_length = AdaptiveLength(max_drafts, max_nodes, free_rows=free_rows, max_rows=budget)
-    with torch.inference_mode():
-        runner.capture_graphs(draft_length.sizes, budget)
-
     kv_tokens = pages.capacity
+    engine = Engine(
+        input_processor=InputProcessor(checkpoint, min(target.max_model_len, kv_tokens)),
+        scheduler=Scheduler(
+            pages,
+            snapshots=caches.snapshots,
+            max_num_seqs=batch.max_num_running,
+            token_budget=budget,
+            lookahead=spec.device_drafters.lookahead,
+        ),
+        runner=runner,
+        spec=spec,
+        draft_length=draft_length,
+        planner=_request_draft_planner(spec, batch, uses_graphs=graph_backend is not None),
+        clock=platform.clock,
+    )
+    with torch.inference_mode():
+        runner.capture_graphs(engine.step_limits())
+
     if kv_tokens < target.max_model_len and loaded.warns_of_small_pool:
         log.warning("the KV pool limits a request's length", max_model_len=kv_tokens)
     log.info(
@@ -204,21 +219,7 @@ def _build(
         kv_tokens=kv_tokens,
         seconds=round(time.perf_counter() - started, 1),
     )
-    return Engine(
-        input_processor=InputProcessor(checkpoint, min(target.max_model_len, kv_tokens)),
-        scheduler=Scheduler(
-            pages,
-            snapshots=caches.snapshots,
-            max_num_seqs=caches.max_num_seqs,
-            token_budget=budget,
-            lookahead=spec.device_drafters.lookahead,
-        ),
-        runner=runner,
-        spec=spec,
-        draft_length=draft_length,
-        planner=_request_draft_planner(spec, batch, uses_graphs=graph_backend is not None),
-        clock=platform.clock,
-    )
+    return engine
 
 
 def _recurrent_shapes(target: Target, metadata: Sequence[SpecMetadata]) -> set[RecurrentShape]:

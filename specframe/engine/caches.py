@@ -25,7 +25,6 @@ class Caches:
     target_layers: list[torch.Tensor]
     pages: PageAllocator
     snapshots: StateSnapshots | None  # for prefix caching with recurrent layers
-    max_num_seqs: int  # for which there is room
 
 
 def allocate_caches(
@@ -60,7 +59,6 @@ def allocate_caches(
         elif settings.num_pages:
             log.warning("num_pages sizes the KV cache, and gpu_memory_utilization does not")
 
-    max_num_seqs = batch.max_num_seqs
     state_layers = []
     snapshots = None
     if recurrent_shapes:
@@ -75,10 +73,9 @@ def allocate_caches(
             size, target, lengths=batch.token_table.lengths, page_table=batch.page_table
         )
         state_layers = [batch.states.allocate(shape) for shape in recurrent_shapes]
-        if size.num_running < max_num_seqs:
+        if size.num_running < batch.max_num_seqs:
             message = "the memory for recurrent states limits the batch"
             _say(settings, "max_num_seqs", message, max_num_seqs=size.num_running)
-            max_num_seqs = size.num_running
         if size.num_snapshots:
             snapshots = StateSnapshots(size.snapshot_entries, page_size)
         elif caches_prefixes:
@@ -111,7 +108,6 @@ def allocate_caches(
         target_layers=target_layers,
         pages=PageAllocator(**pool, max_evictable_pages=num_evictable),
         snapshots=snapshots,
-        max_num_seqs=max_num_seqs,
     )
 
 

@@ -13,9 +13,11 @@ from specframe.engine.in_flight import InFlightStep
 from specframe.engine.input_processor import InputProcessor
 from specframe.engine.outputs import EngineStats
 from specframe.engine.request import EngineRequest
+from specframe.engine.step_limits import step_limits
 from specframe.executor.async_output import SampledTokens
 from specframe.executor.device import device_context
 from specframe.executor.model_runner import ModelRunner
+from specframe.executor.padding_steps import StepLimits
 from specframe.executor.timing import Clock, PhaseTimer
 from specframe.scheduler.output import SchedulerOutput
 from specframe.scheduler.scheduler import Scheduler
@@ -87,6 +89,9 @@ class Engine:
             num_preemptions=self.scheduler.num_preemptions,
             draft_counts=self._spec_stats.counts(),
         )
+
+    def step_limits(self) -> StepLimits:
+        return step_limits(self.scheduler, self.draft_length, self._planner)
 
     @torch.inference_mode()
     def step(self) -> list[EngineRequest]:

@@ -30,7 +30,6 @@ class _Rank:
 
     def follow(self) -> NoReturn:
         logging.getLogger("specframe").setLevel(logging.ERROR)  # rank 0 says all the same things
-        gc.freeze()  # a full collection on one rank would stall them all
         self._follower.run(self._obey)
 
     def _obey(self, command: Command) -> None:
@@ -39,10 +38,14 @@ class _Rank:
                 getattr(self._runners[command.engine_id], command.method)(*command.arguments)
         elif isinstance(command, Build):
             self._build(command)
+            gc.collect()
+            gc.freeze()  # a full collection on one rank would stall them all
         else:
             del self._runners[command.engine_id]
             del self._targets[command.engine_id]
+            gc.unfreeze()
             gc.collect()
+            gc.freeze()
 
     def _build(self, build: Build) -> None:
         settings, cascade, platform = read_recipe(build.recipe)

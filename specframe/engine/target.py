@@ -11,7 +11,13 @@ from specframe.distributed.groups import join_group
 from specframe.distributed.messages import Build
 from specframe.distributed.torchrun import find_launch
 from specframe.errors import SpecframeError
-from specframe.executor.device import default_dtype, device_context, resolve_device, total_memory
+from specframe.executor.device import (
+    default_dtype,
+    device_context,
+    resolve_device,
+    starting_device,
+    total_memory,
+)
 from specframe.logs import log
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.models.memory import min_weight_bytes
@@ -38,7 +44,8 @@ def resolve_target(settings: Settings, *, local_rank: int = 0) -> Target:
         hf_overrides=settings.hf_overrides,
         quantization=settings.quantization,
     )
-    check_supported(checkpoint)
+    with starting_device(device):  # reading the config imports transformers, which takes seconds
+        check_supported(checkpoint)
     check_splits(checkpoint, size)
     reproducible = _is_reproducible(settings, checkpoint, device)
     _check_memory(checkpoint, device, dtype, num_devices=size // ranks_per_device(settings, device))

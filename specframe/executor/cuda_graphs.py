@@ -1,14 +1,15 @@
 """CUDA graphs: capturing a piece of work the second time that it runs, and replaying it after."""
 
 import bisect
-import gc
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 from specframe import interrupts
+from specframe.core.garbage import paused_gc
 from specframe.errors import SpecframeError, first_line
+from specframe.logs import log
 
 Result = TypeVar("Result")
 Replay = Callable[[], None]
@@ -41,14 +42,21 @@ class GraphCache:
 
     def __init__(self, backend: GraphBackend) -> None:
         self.num_warm_ups = 0  # runs that were not plain replays
+        self.is_complete = False  # so a new key is worth a warning
         self._backend = backend
         self._seen: set[Hashable] = set()
         self._graphs: dict[Hashable, tuple[Replay, Any]] = {}
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self._graphs)
 
     def run(self, key: Hashable, function: Callable[..., Result], *args: Any) -> Result:
         if key not in self._graphs:
             self.num_warm_ups += 1
             if key not in self._seen:
+                if self.is_complete:
+                    log.warning("a step waits for a graph that the warm-up missed", key=key)
                 result = function(*args)
                 self._seen.add(key)
                 return result
@@ -71,10 +79,9 @@ class CudaGraphBackend:
         # `torch.cuda.graph` would also wait for the device and empty the allocator's cache, which
         # costs more than the capture itself.
         graph = torch.cuda.CUDAGraph()
-        was_collecting = gc.isenabled()
-        gc.disable()  # destroying a dropped engine's graphs in the middle would spoil the capture
         try:
-            with torch.cuda.stream(self._stream):
+            # Destroying a dropped engine's graphs in the middle would spoil the capture.
+            with paused_gc(), torch.cuda.stream(self._stream):
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     result = function(*args)
@@ -90,7 +97,4 @@ class CudaGraphBackend:
                 "must not wait for the device. Restart the process; `enforce_eager: true` runs "
                 "without graphs"
             ) from error
-        finally:
-            if was_collecting:
-                gc.enable()
         return graph.replay, result

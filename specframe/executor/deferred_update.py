@@ -4,6 +4,8 @@ The target's hidden states are buffered meanwhile. The draft model catches up in
 every 16 steps or when speculation resumes.
 """
 
+import functools
+
 import torch
 
 from specframe.contract.context import Target
@@ -31,7 +33,6 @@ class DeferredUpdate:
         self._batch = batch
         self._drafters = drafters
         self._graphs: GraphCache | None = None
-        self._batch_sizes = CaptureSizes(batch.max_num_seqs)
         self._slots = SlotBuffer(batch)
         self._hidden_size = target.checkpoint.config.hidden_size
         width = (1 + len(drafters.aux_layers)) * self._hidden_size
@@ -41,15 +42,13 @@ class DeferredUpdate:
         )
         self._first_stored = batch.upload([_NOTHING_STORED] * target.num_slots)
 
-    def capture_graphs(self, graphs: GraphCache, token_budget: int) -> None:
+    def warm_up(self, graphs: GraphCache | None, max_rows: float) -> None:
         """On padding alone. Left to their first use, the captures would stall a batch."""
-        if not self._drafters.capturable:
-            return
-        self._graphs = graphs
+        self._graphs = graphs if self._drafters.capturable else None
         for batch_size in reversed(self._batch_sizes.sizes):
             for query_len in reversed(_GRAPH_QUERY_LENS):
-                if batch_size * query_len <= token_budget:
-                    for _ in ("compile", "capture"):
+                if batch_size * query_len <= max_rows:
+                    for _ in ("compile", "capture") if self._graphs else ("compile",):
                         self._launch([], batch_size, query_len)
 
     def reset(self, slot: int) -> None:
@@ -76,6 +75,11 @@ class DeferredUpdate:
             hidden=outcome.hidden,
             aux_hidden=outcome.taps,
         )
+
+    @functools.cached_property
+    def _batch_sizes(self) -> CaptureSizes:
+        """Known only once the caches are allocated."""
+        return CaptureSizes(self._batch.max_num_running)
 
     def _launch(self, slots: list[int], batch_size: int, query_len: int) -> None:
         if self._graphs is None:

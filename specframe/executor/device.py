@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from specframe.errors import SpecframeError
+from specframe_kernels.decoder.indexing import take_elements
 
 
 def resolve_device(name: str) -> torch.device:
@@ -31,6 +34,27 @@ def default_dtype(device: torch.device) -> torch.dtype:
 
 def device_context(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def starting_device(device: torch.device) -> Iterator[None]:
+    """Start CUDA and Triton while the block runs. Most of that time is spent outside the GIL."""
+    if device.type != "cuda":
+        yield
+        return
+    thread = threading.Thread(target=_launch_a_first_kernel, args=(device,))
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def _launch_a_first_kernel(device: torch.device) -> None:
+    # An error would come up again in the main thread, which can say more about it.
+    with contextlib.suppress(Exception), device_context(device):
+        zeros = torch.zeros(1, dtype=torch.int32, device=device)
+        take_elements(zeros, zeros)
 
 
 def total_memory(device: torch.device) -> int:

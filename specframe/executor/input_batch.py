@@ -71,6 +71,11 @@ class InputBatch:
         self.num_logprobs: list[int | None] = [None] * num_slots
         self._query_starts: dict[int, torch.Tensor] = {}
 
+    @property
+    def max_num_running(self) -> int:
+        """Fewer than `max_num_seqs` if the memory for recurrent states limits the batch."""
+        return self.max_num_seqs if self.states is None else self.states.size.num_running
+
     def upload(self, values: object) -> torch.Tensor:
         return upload(values, torch.int32, self.device)
 

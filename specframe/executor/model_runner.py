@@ -1,6 +1,7 @@
 """The model runner: it turns a `SchedulerOutput` into padded device inputs, and launches them."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,9 @@ from specframe.executor.cuda_graphs import GraphCache
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.device_step import DeviceStep, StepShape
 from specframe.executor.input_batch import InputBatch, SlotBuffer
+from specframe.executor.padding_steps import PaddingStep, PaddingSteps, StepLimits
 from specframe.executor.prefill_inputs import PrefillPacker
+from specframe.executor.sampling_variants import ExactVariants, ServingVariants
 from specframe.executor.step_launcher import StepLauncher
 from specframe.executor.step_shapes import StepShapes
 from specframe.executor.timing import Clock, DeviceEvent, PhaseTimer
@@ -40,14 +43,11 @@ class PreparedStep:
     launcher: StepLauncher
     start: DeviceEvent
     num_warm_ups: int  # of the graph cache, before this step
+    needs_grammar_masks: bool
 
     @property
     def query_len(self) -> int:
         return self.launcher.shape.query_len
-
-    @property
-    def needs_grammar_masks(self) -> bool:
-        return Features.CONSTRAINED in self.launcher.shape.features
 
     @property
     def can_prune(self) -> bool:
@@ -87,6 +87,7 @@ class ModelRunner:
             prefill_packer=self._prefill_packer,
             uses_graphs=graphs is not None,
         )
+        self._variants: ExactVariants | ServingVariants = ExactVariants(batch.vocab_size)
         self._decode_slots = SlotBuffer(batch)
         self._drafter_slots = SlotBuffer(batch)
         self._draft_buffers = DraftBuffers(
@@ -115,23 +116,24 @@ class ModelRunner:
         """How many of a request's last positions may still lack the draft model's KV."""
         return self._deferred_update.num_deferred_steps if self._deferred_update else 0
 
-    def capture_graphs(
-        self, sizes_at: Callable[[int], Sequence[DraftSize]], token_budget: int
-    ) -> None:
-        """Capture greedy steps of every size, on padding alone. Others are captured when used."""
+    def capture_graphs(self, limits: StepLimits) -> None:
+        """Capture greedy steps of every size. Others are captured when used."""
         if self.graphs is None:
             return
-        can_defer_update = self._deferred_update is not None
-        shapes = self._shapes.at_start_up(sizes_at, can_defer_update=can_defer_update)
-        shapes = [shape for shape in shapes if shape.batch_size * shape.query_len <= token_budget]
-        shapes.sort(key=lambda shape: shape.batch_size * shape.query_len)
-        # Largest first, so that the smaller graphs fit in the memory that it leaves.
-        for shape in reversed(shapes):
-            padding = SchedulerOutput(num_drafts=shape.num_drafts, num_nodes=shape.num_nodes)
-            for _ in ("compile", "capture"):
-                self._spec.worker.execute(self._launcher(shape, padding, []))
+        self._run_on_padding(self._padding_steps(limits).greedy())
         if self._deferred_update is not None:
-            self._deferred_update.capture_graphs(self.graphs, token_budget)
+            self._deferred_update.warm_up(self.graphs, max_rows=limits.token_budget)
+
+    def warm_up(self, limits: StepLimits, max_logprobs: int) -> None:
+        """Compile and capture all that a later step can need."""
+        steps = self._padding_steps(limits)
+        self._run_on_padding(steps.for_serving(max_logprobs))
+        if self._deferred_update is not None:
+            self._deferred_update.warm_up(self.graphs, max_rows=math.inf)
+        self._variants = ServingVariants(steps.usual(), max_logprobs)
+        if self.graphs is not None:
+            self.graphs.is_complete = True
+        DeviceEvent(self.batch.device, self._clock).synchronize()
 
     def add_request(
         self, request: AdmittedRequest, sampling: SamplingRequest, num_logprobs: int | None
@@ -169,14 +171,16 @@ class ModelRunner:
         num_warm_ups = self.graphs.num_warm_ups if self.graphs else 0
         defers_update = bool(self._deferred_update and self._deferred_update.before_step(scheduled))
         start = DeviceEvent(self.batch.device, self._clock)
-        shape = self._shapes.choose(scheduled, cpu_drafts, runs_cascade=runs_cascade)._replace(
+        needed = self._shapes.choose(scheduled, cpu_drafts, runs_cascade=runs_cascade)._replace(
             defers_update=defers_update, timer=None if scheduled.prefills else self.timer
         )
+        shape = self._variants.covering(needed, is_eager=not self._has_graph(needed, scheduled))
         return PreparedStep(
             scheduled=scheduled,
             launcher=self._launcher(shape, scheduled, cpu_drafts),
             start=start,
             num_warm_ups=num_warm_ups,
+            needs_grammar_masks=Features.CONSTRAINED in needed.features,
         )
 
     def read_drafts(self, step: PreparedStep) -> list[DraftTree]:
@@ -241,6 +245,29 @@ class ModelRunner:
     def wait_for(self, output: AsyncOutput) -> None:
         output.end.synchronize()
 
+    def _padding_steps(self, limits: StepLimits) -> PaddingSteps:
+        return PaddingSteps(
+            spec=self._spec,
+            batch=self.batch,
+            shapes=self._shapes,
+            prefill_packer=self._prefill_packer,
+            can_defer_update=self._deferred_update is not None,
+            limits=limits,
+        )
+
+    def _run_on_padding(self, steps: Sequence[PaddingStep]) -> None:
+        # Largest first, so that the smaller graphs fit in the memory that it leaves.
+        for shape, chunks in sorted(steps, key=lambda step: step.num_rows, reverse=True):
+            padding = SchedulerOutput(num_drafts=shape.num_drafts, prefills=list(chunks))
+            for _ in ("compile", "capture") if self._has_graph(shape, padding) else ("compile",):
+                launcher = self._launcher(shape, padding, [])
+                self._spec.worker.execute(launcher)
+            for output in launcher.outputs():
+                output.to_cpu()  # which sets pinned memory aside
+
+    def _has_graph(self, shape: StepShape, scheduled: SchedulerOutput) -> bool:
+        return self.graphs is not None and (not scheduled.prefills or bool(shape.prefill_size))
+
     def _launcher(
         self, shape: StepShape, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts
     ) -> StepLauncher:
@@ -286,7 +313,7 @@ class ModelRunner:
             decode_slots=decode_slots,
             drafter_slots=drafter_slots,
             prefill=prefill,
-            uses_graphs=self.graphs is not None and (prefill is None or bool(shape.prefill_size)),
+            uses_graphs=self._has_graph(shape, scheduled),
         )
 
 

@@ -41,8 +41,14 @@ class PrefillPacker:
         """Up to `max_graph_rows`, chunks are padded to a few sizes and kept at fixed addresses."""
         self._batch = batch
         self._row_counts = [n for n in CaptureSizes(max_graph_rows).sizes if n >= _MIN_GRAPH_ROWS]
-        self._chunk_counts = [n for n in _GRAPH_CHUNK_COUNTS if n <= max(batch.max_num_seqs, 2)]
+        self._chunk_counts = [n for n in _GRAPH_CHUNK_COUNTS if n <= max(batch.max_num_running, 2)]
         self._buffer = batch.upload([0] * (3 * max_graph_rows + 5 * _GRAPH_CHUNK_COUNTS[-1] + 1))
+
+    @property
+    def sizes(self) -> list[PrefillSize]:
+        return [
+            PrefillSize(*each) for each in itertools.product(self._row_counts, self._chunk_counts)
+        ]
 
     @property
     def sizes_for_one_chunk(self) -> list[PrefillSize]:
@@ -73,11 +79,12 @@ class PrefillPacker:
         sampled = [chunk for chunk in chunks if chunk.is_last]
         opening = [chunk for chunk in chunks if chunk.is_first]
         if size is not None:
-            chunks += [self._padding(1)] * (size.num_chunks - len(chunks) - 1)
+            one_row = padding_chunk(self._batch, 1)
+            chunks += [one_row] * (size.num_chunks - len(chunks) - 1)
             num_rows = sum(len(chunk.token_ids) for chunk in chunks)
-            chunks.append(self._padding(size.num_rows - num_rows))
-            sampled += [self._padding(1)] * (size.num_chunks - len(sampled))
-            opening += [self._padding(1)] * (size.num_chunks - len(opening))
+            chunks.append(padding_chunk(self._batch, size.num_rows - num_rows))
+            sampled += [one_row] * (size.num_chunks - len(sampled))
+            opening += [one_row] * (size.num_chunks - len(opening))
         lengths = [len(chunk.token_ids) for chunk in chunks]
         slots = [chunk.slot for chunk in chunks]
         starts = list(itertools.accumulate(lengths, initial=first_row))
@@ -120,12 +127,13 @@ class PrefillPacker:
             scored_chunks={row: x for row, x in zip(starts, chunks, strict=False) if x.scored},
         )
 
-    def _padding(self, num_rows: int) -> PrefillChunk:
-        return PrefillChunk(
-            request_id=-1,
-            slot=self._batch.padding_slot,
-            start=0,
-            token_ids=[0] * num_rows,
-            is_first=False,
-            is_last=False,
-        )
+
+def padding_chunk(batch: InputBatch, num_rows: int) -> PrefillChunk:
+    return PrefillChunk(
+        request_id=-1,
+        slot=batch.padding_slot,
+        start=0,
+        token_ids=[0] * num_rows,
+        is_first=False,
+        is_last=False,
+    )

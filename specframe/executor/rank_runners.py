@@ -20,6 +20,7 @@ from specframe.distributed.leader import Leader
 from specframe.distributed.messages import Call
 from specframe.executor.async_output import AsyncOutput
 from specframe.executor.model_runner import ModelRunner, PreparedStep
+from specframe.executor.padding_steps import StepLimits
 from specframe.executor.timing import DeviceEvent
 from specframe.scheduler.output import AdmittedRequest, NewPage, NewSnapshot, SchedulerOutput
 from specframe.spec_decode.cascade import RequestEvent
@@ -36,6 +37,10 @@ class LeadingRunner(ModelRunner):
         self.leader = leader
         self._engine_id = engine_id
         weakref.finalize(self, _drop_engine, leader, engine_id, self.batch.device)
+
+    def warm_up(self, limits: StepLimits, max_logprobs: int) -> None:
+        with self._together("warm_up", limits, max_logprobs):
+            super().warm_up(limits, max_logprobs)
 
     def add_request(
         self, request: AdmittedRequest, sampling: SamplingRequest, num_logprobs: int | None
@@ -109,6 +114,7 @@ class FollowingRunner:
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
+        self.warm_up = runner.warm_up
         self.add_request = runner.add_request
         self.add_pages = runner.add_pages
         self.add_snapshots = runner.add_snapshots

@@ -8,6 +8,7 @@ from specframe.errors import SpecframeError
 from specframe.executor.async_output import SamplerOutput
 from specframe.executor.cuda_graphs import GraphCache
 from specframe.executor.device_step import DeviceStep, StepState
+from specframe_kernels import Features
 
 _ALL_PHASES: tuple[Phase, ...] = get_args(Phase)
 
@@ -26,12 +27,16 @@ class StepLauncher:
         self._step = step
         self._graphs = graphs if step.uses_graphs else None
         self._pending = list(self.phases)
+        self._graph_shape = self.shape
+        if "draft" not in self.phases:
+            self._forget_drafters()
 
     def after_drafting(self, step: DeviceStep, drafts: Drafts | None) -> "StepLauncher":
         """A launcher for the phases that are left, with `step` in place of this one's."""
         launcher = StepLauncher(step, self._graphs, drafts)
         launcher.phases = self.phases
         launcher._pending = self._pending
+        launcher._forget_drafters()
         return launcher
 
     def launch(self, *phases: Phase) -> None:
@@ -45,7 +50,11 @@ class StepLauncher:
         if not self._step.spec.device_drafters.capturable:
             for phase in due:  # apart, so that the target still gets its graph
                 self._run((phase,), can_capture=phase == "verify")
-        elif due:
+            return
+        if due[:1] == ("draft",) and Features.CONSTRAINED in self.shape.features:
+            self._run(due[:1], can_capture=True)  # as it is when masks must be computed after it
+            due = due[1:]
+        if due:
             self._run(due, can_capture=True)
 
     def outputs(self) -> tuple[SamplerOutput, ...]:
@@ -55,8 +64,17 @@ class StepLauncher:
 
     def _run(self, phases: tuple[Phase, ...], *, can_capture: bool) -> None:
         if can_capture and self._graphs is not None:
-            key = (self.shape, phases)
+            key = (self._graph_shape, phases)
             self.state = self._graphs.run(key, DeviceStep.run, self._step, phases, self.state)
         else:
             self.state = self._step.run(phases, self.state)
+        if phases == ("draft",):
+            self._forget_drafters()
         del self._pending[: len(phases)]
+
+    def _forget_drafters(self) -> None:
+        """Drafts that are in the buffers are verified by one graph, whoever put them there."""
+        has_probs = self.state.drafts is not None and self.state.drafts.probs is not None
+        self._graph_shape = self.shape._replace(
+            has_request_drafts=False, drafts_on_device=has_probs
+        )

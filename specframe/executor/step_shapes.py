@@ -1,10 +1,7 @@
-"""Choosing a step's padded shape, and the shapes that are captured at start-up."""
+"""Choosing a step's padded shape."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-
-import triton
 
 from specframe.executor.cuda_graphs import CaptureSizes
 from specframe.executor.device_step import StepShape
@@ -31,43 +28,18 @@ class StepShapes:
         self._batch = batch
         self._prefill_packer = prefill_packer
         self._uses_graphs = uses_graphs
-        self._batch_sizes = CaptureSizes(batch.max_num_seqs)
+        self.batch_sizes = CaptureSizes(batch.max_num_running)
         self._chain_lengths = sorted(
             {*graph_lengths(spec.max_drafts), *graph_lengths(batch.max_request_drafts)}
         )
         self._tree_sizes = tree_sizes(spec.largest_tree)
-
-    def at_start_up(
-        self, sizes_at: Callable[[int], Sequence[DraftSize]], *, can_defer_update: bool
-    ) -> list[StepShape]:
-        """Greedy steps of every size that the cascade may have."""
-        shapes = [
-            StepShape(batch_size=0, num_drafts=0, prefill_size=size)
-            for size in self._prefill_packer.sizes_for_one_chunk
-        ]
-        chains = list(map(DraftSize.chain, graph_lengths(self._spec.max_drafts)))
-        for batch_size in self._batch_sizes.sizes:
-            sizes = sizes_at(batch_size)
-            if self._spec.cpu_drafters:  # their drafts can be smaller than was asked for
-                sizes = [size for size in chains + self._tree_sizes if size <= max(sizes)]
-            shapes += [
-                StepShape(
-                    batch_size=batch_size,
-                    num_drafts=size.depth,
-                    num_nodes=size.num_nodes,
-                    drafts_on_device=bool(size.depth and self._spec.device_drafters.entries),
-                    defers_update=not size.depth and can_defer_update,
-                )
-                for size in sizes
-            ]
-        return shapes
 
     def choose(
         self, scheduled: SchedulerOutput, cpu_drafts: CpuDrafts, *, runs_cascade: bool
     ) -> StepShape:
         batch_size = len(scheduled.decode_slots)
         if self._is_padded(scheduled):
-            batch_size = self._batch_sizes.round_up(batch_size)
+            batch_size = self.batch_sizes.round_up(batch_size)
         has_request_drafts = any(each and each[0].is_from_request for each in cpu_drafts)
         drafts_on_device = runs_cascade and self._needs_device_drafts(scheduled, cpu_drafts)
         if has_request_drafts and self._is_padded(scheduled):  # it was planned for a graph
@@ -78,15 +50,14 @@ class StepShapes:
         slots = scheduled.sampled_slots
         features = {self._batch.features[slot] for slot in slots}
         logprob_counts = {self._batch.num_logprobs[slot] for slot in slots}
-        num_logprobs = max((count for count in logprob_counts if count is not None), default=None)
-        if num_logprobs:  # rounded up, so that there are few graphs
-            num_logprobs = min(triton.next_power_of_2(num_logprobs), self._batch.vocab_size)
         return StepShape(
             batch_size=batch_size,
             num_drafts=size.depth,
             num_nodes=size.num_nodes,
             features=functools.reduce(operator.or_, features, Features.GREEDY),
-            num_logprobs=num_logprobs,
+            num_logprobs=max(
+                (count for count in logprob_counts if count is not None), default=None
+            ),
             drafts_on_device=drafts_on_device,
             has_request_drafts=has_request_drafts,
             prefill_size=self._prefill_packer.graph_size(scheduled.prefills),
@@ -103,9 +74,16 @@ class StepShapes:
                 num_nodes, depth = next(fitting, self._tree_sizes[-1])
             else:
                 depth = next(length for length in self._chain_lengths if length >= depth)
-        return DraftSize(
-            num_nodes=min(num_nodes, scheduled.num_nodes), depth=min(depth, scheduled.num_drafts)
-        )
+        limit = DraftSize(num_nodes=scheduled.num_nodes, depth=scheduled.num_drafts)
+        return DraftSize(num_nodes=num_nodes, depth=depth).within(limit)
+
+    def sizes_within(self, scheduled: DraftSize) -> list[DraftSize]:
+        """All that `fit` can return for a padded step."""
+        if scheduled.num_nodes:
+            sizes = [DraftSize.chain(0), *self._tree_sizes]
+        else:
+            sizes = list(map(DraftSize.chain, self._chain_lengths))
+        return list(dict.fromkeys(size.within(scheduled) for size in sizes))
 
     def _is_padded(self, scheduled: SchedulerOutput) -> bool:
         return self._uses_graphs and not scheduled.prefills

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from specframe.core.cache_spec import KVShape
+from specframe.core.garbage import paused_gc
 from specframe.errors import SpecframeError, first_line
 from specframe.logs import log
 from specframe.model_loader.model_config import NUM_EXPERTS_KEYS, kv_shape_of
@@ -68,6 +69,7 @@ class Checkpoint:
             self.raw_config = with_overrides(self.raw_config, self._overrides)
 
     @functools.cached_property
+    @paused_gc()  # its imports make a million objects, and next to no garbage
     def config(self) -> Any:
         """The text model's transformers config, with the family's defaults filled in."""
         from transformers import AutoConfig

@@ -34,13 +34,13 @@ class Scheduler:
     ) -> None:
         self.pages = pages
         self.max_num_seqs = max_num_seqs
+        self.token_budget = token_budget
         self.running: dict[int, Allocation] = {}  # by request id, oldest first
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.num_preemptions = 0  # for want of pages
         # How many of a request's last positions may still lack the draft model's KV.
         self.num_deferred_steps = 0
         self._snapshots = snapshots
-        self._token_budget = token_budget
         self._lookahead = lookahead
         self._free_slots = list(reversed(range(max_num_seqs)))
 
@@ -50,13 +50,17 @@ class Scheduler:
     def schedule(
         self, num_drafts: int, *, num_nodes: int = 0, decodes_only: bool = False
     ) -> SchedulerOutput:
-        room = max(self._token_budget // max(len(self.running), 1) - 1, 0)
+        room = self.room_for_drafts(len(self.running))
         output = SchedulerOutput(num_drafts=min(num_drafts, room), num_nodes=min(num_nodes, room))
         self._schedule_decodes(output)
         if not (decodes_only and output.decode_ids):
             self._schedule_prefills(output)
         output.running_slots = [allocation.slot for allocation in self.running.values()]
         return output
+
+    def room_for_drafts(self, num_running: int) -> int:
+        """The most drafts for each request that the token budget allows."""
+        return max(self.token_budget // max(num_running, 1) - 1, 0)
 
     def complete_step(self, allocation: Allocation, num_drafts: int) -> None:
         """Note that a step's result is back."""
@@ -139,7 +143,7 @@ class Scheduler:
                     )
 
     def _schedule_prefills(self, output: SchedulerOutput) -> None:
-        budget = self._token_budget - len(output.decode_ids) * output.query_len
+        budget = self.token_budget - len(output.decode_ids) * output.query_len
         if len(output.decode_ids) < len(self.running):
             for running in self.running.values():
                 budget -= self._add_chunk(running, budget, output)

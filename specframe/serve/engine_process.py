@@ -22,6 +22,7 @@ from specframe.engine.engine import Engine
 from specframe.engine.loop import EngineLoop
 from specframe.engine.request import EngineRequest
 from specframe.engine.start import start_engine
+from specframe.engine.warm_up import warm_up
 from specframe.errors import SpecframeError, first_line
 from specframe.executor.rank_runners import LeadingRunner
 from specframe.logs import log, log_to_stderr
@@ -41,7 +42,7 @@ from specframe.serve.messages import (
     TokenizerReply,
     TokenizerRequest,
 )
-from specframe.serve.options import MAX_PROMPT_LOGPROB_VALUES
+from specframe.serve.options import MAX_PROMPT_LOGPROB_VALUES, MAX_TOP_LOGPROBS
 from specframe.spec_decode.resolve import resolve_cascade
 
 # A chunk costs both processes some 50 microseconds, so under load it carries several steps.
@@ -130,8 +131,6 @@ class _EngineServer:
                 f"the prompts have {num_values} logprobs; the most is {MAX_PROMPT_LOGPROB_VALUES}",
                 param="prompt_logprobs",
             )
-        if params.logprobs is not None or params.prompt_logprobs is not None:
-            self._logprobs.to_bytes([0])  # its table takes a second to build
         return requests
 
     def _handle(self, message: _Ready) -> None:
@@ -231,10 +230,12 @@ def main(connection: Connection) -> None:
         engine = start_engine(settings.engine, resolve_cascade(settings, None))
         engine.input_processor.checkpoint.require_tokenizer("serving")
         engine.input_processor.configure(settings.engine)
+        warm_up(engine, max_logprobs=MAX_TOP_LOGPROBS)
         server = _EngineServer(engine, connection, inbox)
         if isinstance(engine.runner, LeadingRunner):  # an idle server must notice a dead rank too
             ended = engine.runner.leader.ended
             ended.add_done_callback(lambda _: inbox.put(EngineDied(cause=str(ended.result()))))
+        gc.collect()
         gc.freeze()  # or a full collection would walk all of torch and transformers
         threading.Thread(target=server.prepare_forever, args=(received,), daemon=True).start()
         ready = EngineReady(

@@ -1,27 +1,25 @@
 """Logprobs with each token as bytes, since a token may hold part of a character."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence, Set
 
 from specframe.engine.logprobs import top_ids, top_ranks
 from specframe.engine.outputs import TokenLogprobs
 from specframe.model_loader.checkpoint import Checkpoint
+from specframe.sampling.token_bytes import byte_view
 from specframe.serve.messages import TokenLogprob
+
+
+def _bytes_decoder(checkpoint: Checkpoint) -> Callable[[list[int]], bytes]:
+    tokenizer = checkpoint.require_tokenizer("logprobs")
+    with contextlib.suppress(ValueError):
+        return byte_view(checkpoint).decode_bytes
+    return lambda ids: tokenizer.decode(ids).encode()
 
 
 class LogprobsDecoder:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-
-    @functools.cached_property
-    def to_bytes(self) -> Callable[[list[int]], bytes]:
-        from specframe.sampling.token_bytes import byte_view
-
-        tokenizer = self._checkpoint.require_tokenizer("logprobs")
-        with contextlib.suppress(ValueError):
-            return byte_view(self._checkpoint).decode_bytes
-        return lambda ids: tokenizer.decode(ids).encode()
+        self.to_bytes = _bytes_decoder(checkpoint)
 
     def decode(
         self,

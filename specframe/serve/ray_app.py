@@ -3,6 +3,7 @@
 serve run specframe.serve.ray_app:build config=FILE replicas=2
 """
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ class _Replica:
         self._engine = EngineClient(options)
         await self._engine.start()
         self._app = create_app(self._engine, options)
+        gc.freeze()  # or a full collection would stall every stream
 
     async def __call__(self, request: Request) -> Response:
         return _Delegated(self._app)

@@ -75,6 +75,7 @@ async def _serve(options: ServeOptions, listener: socket.socket, drain_seconds: 
             lifespan="off",
             timeout_graceful_shutdown=drain_seconds + 10,  # a last resort
         )
+        config.load()  # its imports, which would otherwise come after the server is announced
         server = _DrainingServer(config, engine, drain_seconds)
         # uvicorn raises the signal again once it has drained, and a drain is no failure.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

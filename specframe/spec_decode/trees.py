@@ -20,6 +20,9 @@ class DraftSize(NamedTuple):
     def chain(cls, length: int) -> "DraftSize":
         return cls(num_nodes=0, depth=length)
 
+    def within(self, limit: "DraftSize") -> "DraftSize":
+        return DraftSize(min(self.num_nodes, limit.num_nodes), min(self.depth, limit.depth))
+
 
 def tree_sizes(largest: DraftSize) -> list[DraftSize]:
     """The trees that get CUDA graphs: the configured one, and some that are clearly smaller."""

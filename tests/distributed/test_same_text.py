@@ -11,6 +11,7 @@ import transformers
 
 from specframe import Drafter, Drafts, SamplingParams
 from specframe.engine import start
+from specframe.engine.warm_up import warm_up
 from support.agreement import assert_logprobs_match
 from support.drafters import Oracle, TreeOracle
 from support.graphs import WITH_GRAPHS
@@ -136,6 +137,16 @@ def test_every_mode(on_ranks, tiny, tmp_path, method, shape):
         expected = [one_rank.generate(PROMPTS, each) for each in (GREEDY, NARROW)][-1]
         assert [x.stats.accepted for x in outputs] == [x.stats.accepted for x in expected]
         assert any(output.stats.accepted for output in outputs)
+
+
+def test_all_ranks_warm_up_and_then_choose_the_same_graphs(on_ranks, tiny):
+    small = {"max_num_seqs": 3, "max_num_batched_tokens": 32}
+    speculative = {"method": "draft_target", "model": tiny}
+    llm = on_ranks(tiny, k=2, speculative=speculative, platform=WITH_GRAPHS, **small)
+    warm_up(llm._engine, max_logprobs=5)
+    when_ready = llm._engine.runner.graphs.num_warm_ups
+    assert_same(llm, alone(tiny), (GREEDY, SEEDED, replace(SEEDED, regex="[a-z]{8}")))
+    assert llm._engine.runner.graphs.num_warm_ups == when_ready
 
 
 @pytest.mark.parametrize("platform", [None, WITH_GRAPHS], ids=["eager", "graphs"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from specframe import SamplingParams, SpecframeError
+from specframe.engine.warm_up import warm_up
 from specframe.executor import memory_budget
 from support.drafters import Oracle, TreeOracle
 from support.graphs import WITH_GRAPHS
@@ -154,6 +155,20 @@ def test_scarce_memory_limits_the_batch_and_the_snapshots(hybrid, monkeypatch, c
     for _ in ("cold", "with the one snapshot overwritten again and again"):
         assert ids(llm.generate(PROMPTS, SEEDED)) == ids(plain)
     assert_all_pages_free(llm)
+
+
+def test_graphs_stop_at_the_batch_that_fits_and_a_warm_up_changes_no_state(hybrid, monkeypatch):
+    plain = tiny_llm(hybrid).generate(PROMPTS, SEEDED)
+    layers = tiny_llm(hybrid)._engine.runner.kv_layers
+    request_bytes = sum(layer[0].nbytes for layer in layers if layer.ndim == 2)
+    monkeypatch.setattr(memory_budget, "total_memory", lambda device: 4 * 6.5 * request_bytes)
+    llm = tiny_llm(hybrid, num_pages=50, max_num_batched_tokens=32, platform=WITH_GRAPHS)
+    warm_up(llm._engine, max_logprobs=5)
+    graphs = llm._engine.runner.graphs
+    assert max(shape.batch_size for shape, _ in graphs._graphs) == llm._engine.max_num_seqs == 3
+    when_ready = graphs.num_warm_ups
+    assert ids(llm.generate(PROMPTS, SEEDED)) == ids(plain)
+    assert graphs.num_warm_ups == when_ready
 
 
 def test_a_head_trains_on_a_recurrent_target(hybrid, tmp_path, run):

@@ -1,0 +1,138 @@
+"""How long a new server keeps a stream waiting, and how soon `specframe generate` gives a token.
+
+    python benchmarks/stalls.py gaps CONFIG QUESTIONS.jsonl [KEY=VALUE ...]
+    python benchmarks/stalls.py start CONFIG [KEY=VALUE ...]
+
+The keys are engine settings that override the config's, such as `model` and `load_format`. Run each
+twice: the first run fills Triton's cache. `gaps` streams a mix of greedy, sampled, penalised,
+logprob and grammar requests from the moment that the server is ready, at each concurrency in turn.
+"""
+
+import asyncio
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from serving import environment, serving
+
+from specframe.bench.run import frozen_gc
+from specframe.config.prompt_files import read_prompts
+
+CONCURRENCIES = (16, 1, 64)
+SECONDS_EACH = 5.0
+MAX_TOKENS = 128
+GAP_LIMIT_MS = 50
+SCHEMA = {
+    "type": "object",
+    "properties": {"summary": {"type": "string"}, "confidence": {"type": "integer"}},
+    "required": ["summary", "confidence"],
+}
+MIX: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0, "logprobs": True, "top_logprobs": 5},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 40},
+    {"temperature": 0, "structured_outputs": {"json": SCHEMA}},
+    {"temperature": 0.8, "frequency_penalty": 0.5},
+    {"temperature": 1, "structured_outputs": {"regex": r"The answer is [a-z ]{20,200}\."}},
+]
+
+
+@dataclass
+class Waits:
+    """In milliseconds."""
+
+    first_tokens: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        p99 = sorted(self.gaps)[len(self.gaps) * 99 // 100]
+        return (
+            f"{len(self.first_tokens)} requests, {len(self.gaps):,} gaps: "
+            f"median {statistics.median(self.gaps):.1f} ms, p99 {p99:.1f}, "
+            f"longest {max(self.gaps):.1f}, {sum(x > GAP_LIMIT_MS for x in self.gaps)} above "
+            f"{GAP_LIMIT_MS}; longest wait for a first token {max(self.first_tokens):.1f} ms"
+        )
+
+
+async def stream(reader: Any, writer: Any, fields: dict[str, Any], waits: Waits) -> None:
+    """A bare HTTP client, so that the gaps are the server's."""
+    body = json.dumps(fields | {"stream": True, "max_tokens": MAX_TOKENS}).encode()
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+    writer.write(head.encode() + body)
+    times = [time.perf_counter()]
+    if b" 200 " not in await reader.readuntil(b"\r\n\r\n"):
+        sys.exit(f"a request was refused: {await reader.read(1000)!r}")
+    while size := int(await reader.readline(), 16):
+        chunk = await reader.readexactly(size + 2)
+        if b'data: {"error"' in chunk:
+            sys.exit(f"a request failed: {chunk!r}")
+        if b'"choices"' in chunk:
+            times.append(time.perf_counter())
+    await reader.readline()
+    first, *gaps = (1e3 * (later - earlier) for earlier, later in itertools.pairwise(times))
+    waits.first_tokens.append(first)
+    waits.gaps += gaps
+
+
+async def run_clients(port: int, requests: Iterator[dict[str, Any]], concurrency: int) -> Waits:
+    waits = Waits()
+    deadline = time.perf_counter() + SECONDS_EACH
+
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**20)
+        while time.perf_counter() < deadline:
+            await stream(reader, writer, next(requests), waits)
+        writer.close()
+
+    await asyncio.gather(*(client() for _ in range(concurrency)))
+    return waits
+
+
+@frozen_gc()
+def gaps(port: int, questions: list[str]) -> None:
+    requests = (
+        {"messages": [{"role": "user", "content": question}], "seed": seed} | options
+        for seed, question, options in zip(
+            itertools.count(), itertools.cycle(questions), itertools.cycle(MIX)
+        )
+    )
+    for concurrency in CONCURRENCIES:
+        print(f"concurrency {concurrency}: {asyncio.run(run_clients(port, requests, concurrency))}")
+
+
+def start(config: Path, **settings: str) -> None:
+    command = [sys.executable, "-P", "-m", "specframe", "generate", "--config", config]
+    command += ["--prompt", "Name three rivers.", "--seed", "0"]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment(settings)) as process:
+        process.stdout.read(1)
+        seconds = time.perf_counter() - started
+        process.stdout.read()
+    if process.returncode:
+        sys.exit("the command failed")
+    print(f"the first token came {seconds:.1f} s after the command")
+
+
+def main(kind: str, config: Path, arguments: list[str]) -> None:
+    if kind == "start":
+        start(config, **dict(each.split("=", 1) for each in arguments))
+        return
+    questions = read_prompts(Path(arguments[0]))
+    started = time.perf_counter()
+    with serving(config, **dict(each.split("=", 1) for each in arguments[1:])) as port:
+        print(f"the server was ready {time.perf_counter() - started:.1f} s after the command")
+        gaps(port, questions)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < {"start": 3, "gaps": 4}.get("".join(sys.argv[1:2]), sys.maxsize):
+        sys.exit(__doc__)
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

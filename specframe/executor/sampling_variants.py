@@ -1,0 +1,52 @@
+"""Which sampling options a step's graph provides for.
+
+A variant serves any batch that needs the same or less, and gives each request the same tokens.
+"""
+
+from collections.abc import Iterable
+
+import triton
+
+from specframe.executor.device_step import StepShape
+from specframe_kernels import Features
+
+_SAMPLED = Features.RANDOM | Features.FILTERED
+_ALL_FEATURES = _SAMPLED | Features.ADJUSTED | Features.CONSTRAINED
+
+
+def sampled(shape: StepShape) -> StepShape:
+    return shape._replace(features=_SAMPLED)
+
+
+def general(shape: StepShape, num_logprobs: int) -> StepShape:
+    return shape._replace(features=_ALL_FEATURES, num_logprobs=num_logprobs)
+
+
+class ExactVariants:
+    """A graph for each mix of options, which is captured when it turns up."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def covering(self, shape: StepShape, *, is_eager: bool) -> StepShape:
+        if not shape.num_logprobs:
+            return shape
+        rounded = triton.next_power_of_2(shape.num_logprobs)  # so that there are few graphs
+        return shape._replace(num_logprobs=min(rounded, self._vocab_size))
+
+
+class ServingVariants:
+    """Few enough to capture them all: a greedy and a sampled graph of the usual shapes, and a
+    general one of every shape.
+    """
+
+    def __init__(self, usual: Iterable[StepShape], max_logprobs: int) -> None:
+        self._usual = frozenset(usual)
+        self._max_logprobs = max_logprobs
+
+    def covering(self, shape: StepShape, *, is_eager: bool) -> StepShape:
+        """The cheapest variant that does all that `shape` needs."""
+        has_choice = is_eager or shape._replace(features=Features.GREEDY) in self._usual
+        if has_choice and shape.num_logprobs is None and shape.features in _SAMPLED:
+            return shape if shape.features == Features.GREEDY else sampled(shape)
+        return general(shape, max(self._max_logprobs, shape.num_logprobs or 0))
