@@ -62,7 +62,7 @@ class Qwen35Layers(LlamaLayers):
         return GatedDeltaNet(
             in_proj=self.delta_net_in_proj(prefix),
             weights=DeltaNetWeights(
-                conv=conv.squeeze(1),
+                conv=conv.squeeze(1).T.contiguous(),
                 decay_rate=self._wide_tensor(f"{prefix}.A_log", heads).exp(),
                 decay_bias=self._wide_tensor(f"{prefix}.dt_bias", heads),
             ),

@@ -217,7 +217,7 @@ def call_delta_net_ops():
     cache = DeltaNetCache(
         torch.zeros(2, heads, 128, 128), inputs.new_zeros(2, 6, 10336), integers(2)
     )
-    weights = DeltaNetWeights(inputs.new_zeros(channels, 4), torch.zeros(heads), torch.zeros(heads))
+    weights = DeltaNetWeights(inputs.new_zeros(4, channels), torch.zeros(heads), torch.zeros(heads))
     rows = PagedRows(
         integers(4), integers(4), (RowGroup(integers(2), 0, 4, 4),), integers(1, 8), 16
     )

@@ -9,6 +9,7 @@ from specframe.core.cache_spec import RecurrentShape
 from specframe.layers.recurrent_cache import entry_bytes, split_entries
 from specframe_kernels.decoder.paged_rows import RecurrentSlots
 from specframe_kernels.decoder.pointwise import sigmoid_gate
+from specframe_kernels.delta_net import recurrence
 from specframe_kernels.delta_net.gated_norm import gated_rms_norm
 from specframe_kernels.delta_net.operands import DeltaNetWeights
 from specframe_kernels.delta_net.recurrence import delta_net
@@ -34,7 +35,7 @@ class Layer:
         self.backend = backend
         self.texts = torch.randn(2, 16, shape.input_size).to(device, dtype)
         self.weights = DeltaNetWeights(
-            conv=torch.randn(channels, 4).to(device, dtype),
+            conv=torch.randn(4, channels).to(device, dtype),
             decay_rate=torch.rand(heads).to(device),
             decay_bias=(torch.randn(heads) - 3).to(device),
         )
@@ -92,6 +93,20 @@ def test_chunks_rejected_drafts_and_snapshots_leave_no_trace(backend, sizes):
         assert_same(layer.run((0, 10, 3)), 10)
         layer.entries[1] = layer.entries[SNAPSHOT]
         assert_same(layer.run((0, 8, 2)), 8)
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("pages_per_scan", [1, 128])
+def test_a_run_gives_the_float32_states_of_single_steps(sizes, pages_per_scan, monkeypatch):
+    monkeypatch.setattr(recurrence, "_PAGES_PER_SCAN", pages_per_scan)
+    whole = Layer(TRITON, sizes, DTYPES[-1])
+    stepwise = Layer(TRITON, sizes, DTYPES[-1])
+    with TRITON.active():
+        outputs = whole.run((0, 0, 15))
+        steps = [stepwise.run((0, position, 1)) for position in range(15)]
+    assert torch.equal(outputs, torch.cat(steps))
+    for entry in (1, SNAPSHOT):
+        assert torch.equal(whole.cache.states[entry], stepwise.cache.states[entry])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -16,7 +16,7 @@ from specframe_kernels.delta_net.operands import (
 from specframe_kernels.delta_net.reference import L2_NORM_EPS
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch
 
-_ROWS_PER_PROGRAM = 8
+_ROWS_PER_PROGRAM = 4
 _SAVED_COLUMNS_PER_PROGRAM = 256
 _UNALIGNED = ["starts", "slots", "positions"]
 
@@ -34,7 +34,7 @@ def compute_features(
     """
     assert rows.recurrent is not None
     _, value_heads, key_dim, value_dim = cache.states.shape
-    channels, taps = weights.conv.shape
+    taps, channels = weights.conv.shape
     value_channels = value_heads * value_dim
     normed_heads = (channels - value_channels) // key_dim
     block = triton.next_power_of_2(max(key_dim, 2 * value_heads))
@@ -69,6 +69,7 @@ def compute_features(
         MAX_REPLAYED=replayed,
         ROWS=_ROWS_PER_PROGRAM,
         BLOCK=block,
+        num_warps=1,
     )
     return features
 
@@ -95,7 +96,7 @@ def save_inputs(
         lengths=rows.recurrent.lengths,
         **request_operands(rows, group),
         WIDTH=width,
-        TAPS=weights.conv.shape[1],
+        TAPS=weights.conv.shape[0],
         COLUMNS=_SAVED_COLUMNS_PER_PROGRAM,
         num_warps=1,
     )
@@ -161,7 +162,8 @@ def _features_kernel(
     end_channel = tl.where(part < NORMED_HEADS, first_channel + KEY_DIM, CHANNELS)
     end_channel = tl.where(is_gates, WIDTH, end_channel)
     column = tl.arange(0, BLOCK)[None, :]
-    channel = first_channel + column
+    # In runs of 4, which suit the float32 store too, so that no value changes its thread.
+    channel = tl.max_contiguous(first_channel + column, [1, 4])
     await_inputs(PDL)
     begin = first_to_run(tl.load(counts + entry * count_stride), first, MAX_REPLAYED)
     if tile_first >= end or tile_first + ROWS <= begin:
@@ -170,33 +172,41 @@ def _features_kernel(
     position = tile_first + tl.arange(0, ROWS)[:, None]
     is_run = (position >= begin) & (position < end)
     wanted = is_run & (channel < end_channel)
+    ring_rows = ()
+    window = ()  # the inputs under each tap
+    for tap in tl.static_range(TAPS):
+        source = position - (TAPS - 1) + tap
+        ring_rows += (ring + (source + RING_LEN) % RING_LEN * WIDTH,)
+        input_row = inputs + (start + source - first) * input_stride
+        stored = tl.where(source < first, ring_rows[tap] + entry * ring_stride, input_row)
+        window += (tl.load(stored + channel, mask=wanted & (source >= 0), other=0.0),)
     if snapshots is not None:
         ends_page = is_run & ((position + 1) % PAGE_SIZE == 0)
         page_snapshots = snapshots + slot * table_stride + position // PAGE_SIZE
-        snapshot = tl.load(page_snapshots, mask=ends_page, other=0).to(tl.int64)
-        tl.store(counts + snapshot * count_stride, position + 1, mask=snapshot > 0)
-    total = tl.zeros([ROWS, BLOCK], tl.float32)
-    raw = total
-    for tap in tl.static_range(TAPS):
-        source = position - (TAPS - 1) + tap
-        in_ring = ring + (source + RING_LEN) % RING_LEN * WIDTH + channel
-        in_inputs = inputs + (start + source - first) * input_stride + channel
-        stored = tl.where(source < first, in_ring + entry * ring_stride, in_inputs)
-        values = tl.load(stored, mask=wanted & (source >= 0), other=0.0)
-        if snapshots is not None and tap > 0:
-            tl.store(in_ring + snapshot * ring_stride, values, mask=wanted & (snapshot > 0))
-        raw = values.to(tl.float32)
-        factor = tl.load(conv + channel * TAPS + tap, mask=channel < CHANNELS, other=0.0)
-        total += raw * factor.to(tl.float32)
+        snapshot = tl.load(page_snapshots, mask=ends_page, other=0)
 
-    total *= tl.sigmoid(total)
     if is_gates:
-        total = _gates(raw, column, decay_rate, decay_bias, VALUE_HEADS)
-    elif part < NORMED_HEADS:
-        total *= tl.rsqrt(tl.sum(total * total, axis=1, keep_dims=True) + EPS)
-        total *= tl.where(2 * part < NORMED_HEADS, KEY_DIM**-0.5, 1.0)
+        result = _gates(
+            window[TAPS - 1].to(tl.float32), column, decay_rate, decay_bias, VALUE_HEADS
+        )
+    else:
+        result = tl.zeros([ROWS, BLOCK], tl.float32)
+        for tap in tl.static_range(TAPS):
+            factor = tl.load(conv + tap * CHANNELS + channel, mask=channel < CHANNELS, other=0.0)
+            result = tl.fma(window[tap].to(tl.float32), factor.to(tl.float32), result)
+        result *= tl.sigmoid(result)
+        if part < NORMED_HEADS:
+            scale = tl.where(2 * part < NORMED_HEADS, KEY_DIM**-0.5, 1.0)
+            result *= scale * tl.rsqrt(tl.sum(result * result, axis=1, keep_dims=True) + EPS)
     row = start - first_row + (request + 1) * MAX_REPLAYED + position - first
-    tl.store(features + row * WIDTH + channel, total, mask=wanted)
+    tl.store(features + row * WIDTH + channel, result, mask=wanted)
+
+    if snapshots is not None:  # noqa: SIM102 (the outer test is made at compile time)
+        if tl.max(snapshot) > 0:
+            tl.store(counts + snapshot.to(tl.int64) * count_stride, position + 1, mask=snapshot > 0)
+            for tap in tl.static_range(1, TAPS):
+                kept = ring_rows[tap] + snapshot.to(tl.int64) * ring_stride + channel
+                tl.store(kept, window[tap], mask=wanted & (snapshot > 0))
 
 
 @triton.jit(do_not_specialize_on_alignment=_UNALIGNED)

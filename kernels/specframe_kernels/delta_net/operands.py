@@ -17,7 +17,7 @@ from specframe_kernels.launch import Pointer, Scalar
 
 
 class DeltaNetWeights(NamedTuple):
-    conv: torch.Tensor  # [channels, taps], over the channels of q, k and v
+    conv: torch.Tensor  # [taps, channels], over the channels of q, k and v
     decay_rate: torch.Tensor  # [value heads]: exp(A_log), in float32 or wider
     decay_bias: torch.Tensor  # [value heads]: dt_bias, likewise
 
@@ -31,7 +31,7 @@ class DeltaNetCache(NamedTuple):
 
 
 def max_replayed(cache: DeltaNetCache, weights: DeltaNetWeights) -> int:
-    return cache.inputs.shape[1] - weights.conv.shape[1] + 1
+    return cache.inputs.shape[1] - weights.conv.shape[0] + 1
 
 
 def request_operands(rows: PagedRows, group: RowGroup) -> dict[str, Any]:

@@ -15,12 +15,22 @@ from specframe_kernels.delta_net.operands import (
     request_operands,
 )
 from specframe_kernels.delta_net.reference import delta_net_reference
-from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses_triton
+from specframe_kernels.delta_net.state_slices import (
+    VALUES_PER_PROGRAM,
+    Slices,
+    load_state,
+    load_vector,
+    num_slices,
+    own_values,
+    read_state,
+    store_state,
+    update_state,
+)
+from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, only_if, uses_triton
 
-# These fix the order of a sum, so they must not depend on the batch.
-_VALUES_PER_PROGRAM = 16
-_NUM_WARPS = 1
-_NUM_STAGES = 3
+_UNROLL = tl.constexpr(4)
+_NUM_STAGES = tl.constexpr(3)
+_PAGES_PER_SCAN = 128
 
 
 def delta_net(
@@ -35,12 +45,12 @@ def delta_net(
         return delta_net_reference(inputs, rows, cache, weights)
     assert rows.recurrent is not None
     _, value_heads, key_dim, value_dim = cache.states.shape
-    channels = weights.conv.shape[0]
+    channels = weights.conv.shape[1]
     out = inputs.new_empty(len(inputs), value_heads, value_dim)
     for group in rows.groups:
         launch(
             _recurrence_kernel,
-            (triton.cdiv(value_dim, _VALUES_PER_PROGRAM), value_heads, len(group.starts) - 1),
+            (triton.cdiv(value_dim, VALUES_PER_PROGRAM.value), value_heads, len(group.starts) - 1),
             features=compute_features(inputs, rows, group, cache, weights),
             first_row=group.first_row,
             out=out,
@@ -58,13 +68,70 @@ def delta_net(
             KEY_DIM=key_dim,
             VALUE_DIM=value_dim,
             MAX_REPLAYED=max_replayed(cache, weights),
-            KEYS=triton.next_power_of_2(key_dim),
-            VALUES=_VALUES_PER_PROGRAM,
-            STAGES=_NUM_STAGES,
-            num_warps=_NUM_WARPS,
+            SLICES=num_slices(key_dim),
+            PAGES_PER_SCAN=_PAGES_PER_SCAN,
+            num_warps=1,
         )
         save_inputs(inputs, rows, group, cache, weights)
     return out
+
+
+@triton.jit
+def _stop_at_snapshot(
+    snapshots: Pointer, begin: Scalar, stop: Scalar, PAGE_SIZE: tl.constexpr, PAGES: tl.constexpr
+) -> tuple[Scalar, Scalar]:
+    """A stop up to `stop` that passes no snapshot, and the entry of the snapshot there, or 0."""
+    page = begin // PAGE_SIZE + tl.arange(0, PAGES)
+    page_end = (page + 1) * PAGE_SIZE
+    entries = tl.load(snapshots + page, mask=page_end <= stop, other=0)
+    last_scanned = (begin // PAGE_SIZE + PAGES) * PAGE_SIZE
+    stop = tl.minimum(stop, tl.min(tl.where(entries > 0, page_end, last_scanned)))
+    return stop, tl.max(tl.where(page_end == stop, entries, 0)).to(tl.int64)
+
+
+@triton.jit
+def _advance(
+    state: Slices,
+    features: Pointer,
+    out: Pointer,
+    begin: Scalar,
+    end: Scalar,
+    first: Scalar,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> Slices:
+    """`state` after the positions `begin` to `end`, a multiple of `UNROLL` of them.
+
+    `features` and `out` point at position 0.
+    """
+    KEY_CHANNELS: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUE_CHANNELS: tl.constexpr = VALUE_HEADS * VALUE_DIM
+    CHANNELS: tl.constexpr = 2 * KEY_CHANNELS + VALUE_CHANNELS
+    WIDTH: tl.constexpr = CHANNELS + 2 * VALUE_HEADS
+    head = tl.program_id(1)
+    is_value = own_values() < VALUE_DIM
+    query_column = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM
+    value_columns = head * VALUE_DIM + own_values()
+    for position in tl.range(begin, end, UNROLL, num_stages=_NUM_STAGES):
+        rows = features + tl.cast(position, tl.int64) * WIDTH
+        out_rows = out + tl.cast(position, tl.int64) * VALUE_CHANNELS + value_columns
+        for step in tl.static_range(UNROLL):
+            row = rows + step * WIDTH
+            query = load_vector(row + query_column, KEY_DIM, len(state))
+            key = load_vector(row + query_column + KEY_CHANNELS, KEY_DIM, len(state))
+            value = tl.load(row + value_columns + 2 * KEY_CHANNELS, mask=is_value, other=0.0)
+            beta = tl.load(row + head + CHANNELS)
+            decay = tl.load(row + head + (CHANNELS + VALUE_HEADS))
+            # The state is read before it decays, so that the decay fills the wait for the sum.
+            delta = beta * tl.fma(-decay, read_state(state, key), value)
+            state = update_state(state, decay, key, delta)
+            output = read_state(state, query)
+            is_own = only_if(position + step >= first, is_value)
+            tl.store(out_rows + step * VALUE_CHANNELS, output, mask=is_own)
+    return state
 
 
 @triton.jit(
@@ -92,48 +159,49 @@ def _recurrence_kernel(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     MAX_REPLAYED: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    STAGES: tl.constexpr,
+    SLICES: tl.constexpr,
+    PAGES_PER_SCAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program keeps a few columns of one head's state in registers, and walks the positions."""
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    head = tl.program_id(1)
+    WIDTH: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * (VALUE_DIM + 2)
     request = tl.program_id(2)
     start, first, end, slot, entry = locate_request(request, starts, slots, positions, entries)
     begin = first_to_run(tl.load(counts + entry * count_stride), first, MAX_REPLAYED)
     num_committed = tl.minimum(tl.load(lengths + slot), end)
-    keys = tl.arange(0, KEYS)
-    values = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-    is_key = keys < KEY_DIM
-    is_value = values < VALUE_DIM
-    inside = is_key[:, None] & is_value[None, :]
-    states += (head * KEY_DIM + keys[:, None]) * VALUE_DIM + values[None, :]
-    state = tl.load(states + entry * state_stride, mask=inside, other=0.0)
-    state = tl.where(first > 0, state, 0.0)
-    query_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + keys
-    value_columns = head * VALUE_DIM + values
-    row_offset = start - first_row + (request + 1) * MAX_REPLAYED - first
+    states += tl.program_id(1) * KEY_DIM * VALUE_DIM
+    state = load_state(states + entry * state_stride, first > 0, KEY_DIM, VALUE_DIM, SLICES)
+    features += (start - first_row + (request + 1) * MAX_REPLAYED - first) * WIDTH
+    out += (start - first) * VALUE_HEADS * VALUE_DIM
     await_inputs(PDL)  # the kernel before wrote `features`, and no running request's entry
 
-    for position in tl.range(begin, end, num_stages=STAGES):
-        row = features + (row_offset + position) * (CHANNELS + 2 * VALUE_HEADS)
-        query = tl.load(row + query_columns, mask=is_key, other=0.0)
-        key = tl.load(row + KEY_HEADS * KEY_DIM + query_columns, mask=is_key, other=0.0)
-        value = tl.load(row + 2 * KEY_HEADS * KEY_DIM + value_columns, mask=is_value, other=0.0)
-        beta = tl.load(row + CHANNELS + head)
-        state *= tl.load(row + CHANNELS + VALUE_HEADS + head)
-        delta = beta * (value - tl.sum(state * key[:, None], axis=0))
-        state += key[:, None] * delta[None, :]
-        output = tl.sum(state * query[:, None], axis=0)
-        if position >= first:
-            own_row = out + (start + position - first) * VALUE_HEADS * VALUE_DIM
-            tl.store(own_row + value_columns, output, mask=is_value)
-        if position + 1 == num_committed:
-            tl.store(states + entry * state_stride, state, mask=inside)
+    # It stops wherever the state is stored, so that the loop over positions has no branch.
+    while begin < end:
+        stop = tl.where(begin < num_committed, num_committed, end)
+        if snapshots is not None:
+            own_snapshots = snapshots + slot * table_stride
+            stop, snapshot = _stop_at_snapshot(
+                own_snapshots, begin, stop, PAGE_SIZE, PAGES_PER_SCAN
+            )
+        for unroll in tl.static_range(_UNROLL, 0, 1 - _UNROLL):  # `_UNROLL`, and then 1
+            reached = stop - (stop - begin) % unroll
+            if begin < reached:
+                state = _advance(
+                    state,
+                    features,
+                    out,
+                    begin,
+                    reached,
+                    first,
+                    KEY_HEADS,
+                    VALUE_HEADS,
+                    KEY_DIM,
+                    VALUE_DIM,
+                    unroll,
+                )
+            begin = reached
+        if stop == num_committed:
+            store_state(states + entry * state_stride, state, KEY_DIM, VALUE_DIM)
         if snapshots is not None:  # noqa: SIM102 (the outer test is made at compile time)
-            if (position + 1) % PAGE_SIZE == 0:
-                snapshot = tl.load(snapshots + slot * table_stride + position // PAGE_SIZE)
-                if snapshot > 0:
-                    tl.store(states + snapshot.to(tl.int64) * state_stride, state, mask=inside)
+            if snapshot > 0:
+                store_state(states + snapshot * state_stride, state, KEY_DIM, VALUE_DIM)

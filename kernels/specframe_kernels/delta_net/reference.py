@@ -35,7 +35,7 @@ def _run_request(
     entry = int(recurrent.entries[slot])
     first = int(rows.positions[start])
     end = first + len(inputs)
-    history = weights.conv.shape[1] - 1
+    history = weights.conv.shape[0] - 1
     ring_len = cache.inputs.shape[1]
     begin = max(int(cache.num_committed[entry]), first - max_replayed(cache, weights), 0)
     begin = min(begin, first)
@@ -74,12 +74,12 @@ def _features(
 ) -> tuple[torch.Tensor, ...]:
     """Query, key, value, beta and decay, each [positions, value heads, 1, its size]."""
     value_heads, key_dim, value_dim = state_shape
-    channels, taps = weights.conv.shape
+    taps, channels = weights.conv.shape
     count = len(window) - taps + 1
     conv = weights.conv.to(window.dtype)
-    convolved = window[:count, :channels] * conv[:, 0]
+    convolved = window[:count, :channels] * conv[0]
     for tap in range(1, taps):
-        convolved.addcmul_(window[tap : tap + count, :channels], conv[:, tap])
+        convolved.addcmul_(window[tap : tap + count, :channels], conv[tap])
     query_key, value = F.silu(convolved).tensor_split([channels - value_heads * value_dim], dim=1)
     query_key = query_key.unflatten(1, (2, -1, key_dim))
     query_key = query_key * (query_key.square().sum(3, keepdim=True) + L2_NORM_EPS).rsqrt()
