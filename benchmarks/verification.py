@@ -10,6 +10,7 @@ Every draft is accepted, so no row can be skipped.
 import argparse
 import functools
 import json
+import random
 import statistics
 import sys
 import time
@@ -34,6 +35,20 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "top-p 0.9": {"top_p": 0.9},
 }
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "logit_bias": {7: 1.0}}
+
+
+def zipf_ids(count: int) -> list[int]:
+    """Token ids whose frequency falls with the id, roughly as in text."""
+    generator = random.Random(count)
+    return [int(VOCAB ** generator.random()) - 1 for _ in range(count)]
+
+
+# The cost of penalties grows with the number of distinct ids in a request.
+HISTORY = {"prompt_token_ids": zipf_ids(2000), "output_token_ids": zipf_ids(500)}
+ADJUSTED_SETTINGS: dict[str, dict[str, Any]] = {
+    "penalties and bias": PENALTIES,
+    "penalties and bias, after 2,500 tokens": PENALTIES | HISTORY,
+}
 
 
 def gaussian_logits(batch: int) -> torch.Tensor:
@@ -130,7 +145,7 @@ def measure(peers: list[str]) -> Iterator[dict[str, Any]]:
     yield row("target-only chain op", "gaussian", "specframe", [*map(target_only_chain, BATCHES)])
     for kind, make_logits in LOGITS.items():
         inputs = [[make_logits(batch).bfloat16() for _ in range(NUM_INPUTS)] for batch in BATCHES]
-        for setting, options in (SETTINGS | {"penalties and bias": PENALTIES}).items():
+        for setting, options in (SETTINGS | ADJUSTED_SETTINGS).items():
             cases = [
                 [accepted_case(x, options, n * len(x)) for n, x in enumerate(of_batch)]
                 for of_batch in inputs

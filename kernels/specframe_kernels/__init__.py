@@ -6,6 +6,7 @@ can be captured in a CUDA graph. Only the names below are public.
 
 from specframe_kernels.decoder.subset_logits import subset_logits
 from specframe_kernels.decoder.tree_attention import tree_attention
+from specframe_kernels.sampling.counting import count_tokens
 from specframe_kernels.sampling.drop_in import (
     chain_speculative_sampling_target_only,
     verify_chain_greedy,
@@ -14,7 +15,7 @@ from specframe_kernels.sampling.logprobs import Logprobs, token_logprobs
 from specframe_kernels.sampling.options import Features, SamplingRequest
 from specframe_kernels.sampling.pools import SamplingBatchInfo, SamplingPools
 from specframe_kernels.sampling.probabilities import token_probabilities
-from specframe_kernels.sampling.processing import count_tokens, process_logits
+from specframe_kernels.sampling.processing import process_logits
 from specframe_kernels.sampling.sample import Samples, sample_tokens
 from specframe_kernels.sampling.tree_matching import TreeVerdict, verify_tree
 from specframe_kernels.sampling.verify import (

@@ -39,7 +39,7 @@ HOST_ONLY = "|".join(
         r"Norm\.(weight|eps)",
         r"SamplingParams\.stop_strings",
         r"SamplingBatchInfo\.(real|integer|positions|check_logits)",
-        r"SamplingPools\.(reals|integers|bias|output_counts|token_flags)",
+        r"SamplingPools\.(reals|integers|bias|output_counts|token_flags|adjusted_lanes)",
         r"UnrolledLayer\.(self_attn|mlp|post_attention_layernorm)",
     ]
 )

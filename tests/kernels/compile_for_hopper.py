@@ -92,6 +92,8 @@ def call_sampling_ops():
     bitmask = integers(1, 5, VOCAB // 32)
     info = kernels.SamplingBatchInfo.from_requests([request], VOCAB, "cpu", bitmask=bitmask)
     kernels.verify_rejection(logits, drafts, info, integers(1), torch.zeros(1, 4, VOCAB))
+    kernels.process_logits(logits, info, drafts)
+    kernels.count_tokens(info, integers(1, 5), integers(1))
     kernels.token_logprobs(logits, integers(1, 5), 4)
     outputs = (integers(5), integers(1, 5), integers(1), integers(1, 5))
     kernels.verify_chain_greedy(*outputs, integers(1, 5).long(), 1, 5, enable_pdl=True)

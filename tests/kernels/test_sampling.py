@@ -77,6 +77,19 @@ def test_kernels_equal_their_references_under_every_filter(vocab, kind, dtype, m
     torch.testing.assert_close(reference[2], kernel[2], rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.parametrize("kind", ["gaussian", "tied"])
+def test_top_p_stops_its_search_only_once_the_token_is_certain(kind):
+    # Under a low top-p the unfiltered leader is often removed, so most rows take several passes.
+    options = [{"top_p": top_p} for top_p in (0.2, 0.5, 0.8)]
+    logits = random_logits(kind, len(options), 12, 3000)
+
+    def run(backend):
+        return sample_tokens(logits.to(backend.device), batch_info(backend, 3000, *options))
+
+    reference, kernel = on_both(run)
+    assert torch.equal(reference[0], kernel[0])
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.9}, {"top_p": 0.6}])
 def test_each_kernel_variant_equals_its_reference_on_strided_logits(options):
     padded = random_logits("gaussian", 4, 6, 1100).bfloat16()

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch
+from specframe_kernels.sampling.edits import LANE, NO_EDITS, Edits, load_lanes
 from specframe_kernels.sampling.pools import NUM_REALS, TEMPERATURE, SamplingBatchInfo
 
 BLOCK = tl.constexpr(256)
@@ -25,7 +26,11 @@ def padded_blocks(vocab: int) -> int:
 
 
 def summarise_blocks(
-    logits: torch.Tensor, info: SamplingBatchInfo | None, *, with_masses: bool
+    logits: torch.Tensor,
+    info: SamplingBatchInfo | None,
+    edits: Edits = NO_EDITS,
+    *,
+    with_masses: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Maxima and masses, each [B * R, padded_blocks]. A NaN logit gives a maximum of +inf.
 
@@ -45,6 +50,7 @@ def summarise_blocks(
         row_stride=logits.stride(1),
         rows=rows,
         vocab=vocab,
+        **edits._asdict(),
         maxima=maxima,
         masses=masses,
         slots=info.slots if info is not None and with_masses else None,
@@ -67,11 +73,6 @@ def row_pointer(
         + (row // rows).to(tl.int64) * request_stride
         + (row % rows).to(tl.int64) * row_stride
     )
-
-
-@triton.jit
-def load_logits(row_logits: Pointer, ids: Tile, vocab: Scalar) -> Tile:
-    return tl.load(row_logits + ids, mask=ids < vocab, other=-float("inf")).to(tl.float32)
 
 
 @triton.jit
@@ -103,6 +104,8 @@ def _summarise_kernel(
     row_stride: Scalar,
     rows: Scalar,
     vocab: Scalar,
+    marks: Pointer,
+    patches: Pointer,
     maxima: Pointer,
     masses: Pointer,
     slots: Pointer,
@@ -113,24 +116,23 @@ def _summarise_kernel(
     PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) // PROGRAMS_PER_ROW
-    blocks = (tl.program_id(0) % PROGRAMS_PER_ROW) * BLOCKS + tl.arange(0, BLOCKS)
+    first_block = (tl.program_id(0) % PROGRAMS_PER_ROW) * BLOCKS
     row_logits = row_pointer(logits, request_stride, row_stride, rows, row)
     # Cut into quarters, a block lies in 8 threads and not in 32: most of a reduction is then
     # arithmetic in registers, not shuffles.
-    ids = (
-        blocks[:, None, None] * BLOCK
-        + tl.arange(0, 4)[None, :, None] * (BLOCK // 4)
-        + tl.arange(0, BLOCK // 4)[None, None, :]
-    )
+    entries = tl.arange(0, 4 * BLOCKS * 8)
+    quarter = entries // (BLOCKS * 8)
+    lanes = ((first_block + entries // 8 % BLOCKS) * 4 + quarter) * 8 + entries % 8
     await_inputs(PDL)
-    values = load_logits(row_logits, ids, vocab)
+    values = load_lanes((row_logits, vocab, marks, patches, row), lanes)
+    values = tl.reshape(values, [4, BLOCKS, 8 * LANE])
     scale = 1.0
     if slots is not None:
         scale = inverse_temperature(reals, tl.load(slots + row // rows))
     values = tl.where(values == values, values, float("inf"))
-    peaks = tl.max(tl.max(values, axis=1), axis=1)
-    offsets = row.to(tl.int64) * WIDTH + blocks
+    peaks = tl.max(tl.max(values, axis=0), axis=1)
+    offsets = row.to(tl.int64) * WIDTH + first_block + tl.arange(0, BLOCKS)
     tl.store(maxima + offsets, peaks)
     if masses is not None:
-        weights = relative_mass(values, tl.maximum(peaks, LOWEST)[:, None, None], scale)
-        tl.store(masses + offsets, tl.sum(tl.sum(weights, axis=1), axis=1))
+        weights = relative_mass(values, tl.maximum(peaks, LOWEST)[None, :, None], scale)
+        tl.store(masses + offsets, tl.sum(tl.sum(weights, axis=0), axis=1))

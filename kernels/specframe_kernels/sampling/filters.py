@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 
 from specframe_kernels.launch import Pointer, Scalar, Tile
-from specframe_kernels.sampling.blocks import BLOCK, LOWEST, load_logits, relative_mass
+from specframe_kernels.sampling.blocks import BLOCK, LOWEST, relative_mass
+from specframe_kernels.sampling.edits import LANE, load_lanes
 from specframe_kernels.sampling.options import Features
 from specframe_kernels.sampling.pools import (
     MIN_P,
@@ -27,6 +28,9 @@ from specframe_kernels.sampling.pools import (
 FILTER_WARPS = 8  # on an H100, 4 was as fast; 2 and 16 were slower
 _BLOCKS_PER_READ = tl.constexpr(32)
 _MAX_LISTED_BLOCKS = tl.constexpr(128)  # for more, reading the whole row in order is faster
+_STAGES = tl.constexpr(1)
+_UNROLL = tl.constexpr(1)
+_BLOCK_LANES = tl.constexpr(BLOCK.value // LANE.value)
 _PIVOTS = tl.constexpr(16)
 
 
@@ -77,32 +81,30 @@ def has_filters(reals: Pointer, integers: Pointer, slot: Scalar) -> Scalar:
 def stats_above(row: Tile, pivot: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """The count and mass of the logits above `pivot`, the least of them, and the greatest other.
 
-    `row` is (its logits, vocabulary size, scratch list, block maxima, maximum, 1 / temperature).
+    `row` is (its source of logits, scratch list, block maxima, maximum, 1 / temperature).
     The compiler drops the work for results that go unused.
     """
-    row_logits, vocab, scratch, maxima, peak, scale = row
+    source, scratch, maxima, peak, scale = row
+    vocab = source[1]
     reaches = maxima > pivot
     num_reaching = tl.sum(reaches.to(tl.int32))
-    # A lane is 8 neighbouring ids, one thread's load, so the loops reduce within threads only.
-    within = tl.arange(0, 8)[None, :]
+    # A lane is one thread's load, so the loops reduce within threads only.
+    lanes = tl.arange(0, _BLOCKS_PER_READ * _BLOCK_LANES)
     if num_reaching > _MAX_LISTED_BLOCKS:
-        swept_ids = tl.arange(0, _BLOCKS_PER_READ * BLOCK // 8)[:, None] * 8 + within
-        swept = _empty_stats(swept_ids.shape[0])
-        for first_id in range(0, vocab, _BLOCKS_PER_READ * BLOCK):
-            logits = load_logits(row_logits, first_id + swept_ids, vocab)
-            swept = _update_stats(swept, logits, pivot, peak, scale)
+        swept = _empty_stats(lanes.shape[0])
+        for first_lane in tl.range(0, tl.cdiv(vocab, LANE), lanes.shape[0], num_stages=_STAGES, loop_unroll_factor=_UNROLL):
+            swept = _update_stats(swept, load_lanes(source, first_lane + lanes), pivot, peak, scale)
         result = _reduce_stats(swept)
     else:
         offsets = tl.cumsum(reaches.to(tl.int32), axis=0)
         tl.store(scratch + offsets - 1, tl.arange(0, maxima.shape[0]), mask=reaches)
         tl.debug_barrier()
-        lanes = tl.arange(0, _BLOCKS_PER_READ * BLOCK // 8)
         listed = _empty_stats(lanes.shape[0])
         for first in range(0, num_reaching, _BLOCKS_PER_READ):
-            offset = first + lanes // (BLOCK // 8)
+            offset = first + lanes // _BLOCK_LANES
             block = tl.load(scratch + offset, mask=offset < num_reaching, other=maxima.shape[0])
-            ids = (block * BLOCK + lanes % (BLOCK // 8) * 8)[:, None] + within
-            listed = _update_stats(listed, load_logits(row_logits, ids, vocab), pivot, peak, scale)
+            logits = load_lanes(source, block * _BLOCK_LANES + lanes % _BLOCK_LANES)
+            listed = _update_stats(listed, logits, pivot, peak, scale)
         result = _reduce_stats(listed)
     greatest_other = tl.maximum(result[3], tl.max(tl.where(reaches, LOWEST, maxima)))
     return result[0], result[1], result[2], greatest_other
@@ -131,7 +133,7 @@ def _reduce_stats(lanes: Tile) -> tuple[Scalar, Scalar, Scalar, Scalar]:
 
 
 @triton.jit
-def narrow(
+def _narrow(
     row: Tile, low: Scalar, high: Scalar, pivot: Scalar, goal: Scalar, BY_MASS: tl.constexpr
 ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """Move one end of the bracket past `low <= pivot < high`; give the count and mass above too.
@@ -163,7 +165,7 @@ def usable_pivot(estimate: Scalar, low: Scalar, high: Scalar, passes: Scalar) ->
 @triton.jit
 def top_p_cutoff(row: Tile, low: Scalar, high: Scalar, goal: Scalar) -> Scalar:
     while low < high:
-        low, high, _count, _mass = narrow(row, low, high, midpoint(low, high), goal, True)
+        low, high, _count, _mass = _narrow(row, low, high, midpoint(low, high), goal, True)
     return low
 
 
@@ -181,7 +183,7 @@ def _top_k_cutoff(row: Tile, low: Scalar, high: Scalar, k: Scalar) -> tuple[Scal
     while low < high:
         pivot = low + (high - low) * (tl.log(from_low / k) / tl.log(from_low / above_high))
         pivot = usable_pivot(pivot, low, high, passes)
-        low, high, count, mass = narrow(row, low, high, pivot, k, False)
+        low, high, count, mass = _narrow(row, low, high, pivot, k, False)
         kept = tl.where(count >= k, mass, kept)
         from_low = tl.where(count >= k, count, from_low)
         above_high = tl.where(count >= k, above_high, tl.maximum(count, 0.5))
@@ -217,7 +219,8 @@ def bracket_cutoff(
 
     `masses` are the blocks' masses relative to the row's maximum.
     """
-    _, vocab, _, maxima, peak, scale = row
+    source, _, maxima, peak, scale = row
+    vocab = source[1]
     top_k = tl.load(integers + slot * NUM_INTEGERS + TOP_K).to(tl.float32)
     top_p = tl.load(reals + slot * NUM_REALS + TOP_P)
     min_p = tl.load(reals + slot * NUM_REALS + MIN_P)

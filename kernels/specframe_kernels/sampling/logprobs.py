@@ -11,12 +11,12 @@ from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses
 from specframe_kernels.sampling.blocks import (
     BLOCK,
     LOWEST,
-    load_logits,
     load_summary,
     relative_mass,
     row_pointer,
     summarise_blocks,
 )
+from specframe_kernels.sampling.edits import load_logits
 
 
 class Logprobs(NamedTuple):

@@ -14,6 +14,7 @@ import triton.language as tl
 from specframe_kernels.checks import FLOATS, INTEGERS, check_tensor
 from specframe_kernels.launch import upload
 from specframe_kernels.sampling.ancestors import path_mask_reference
+from specframe_kernels.sampling.edits import LANE, count_lanes
 from specframe_kernels.sampling.options import Features, InvalidOptionError, SamplingRequest
 
 # A slot's options are one row of `reals` and one of `integers`, so that admission is two copies.
@@ -62,6 +63,11 @@ class SamplingPools:
         return self._zeros(torch.int8, self.vocab_size)
 
     @functools.cached_property
+    def adjusted_lanes(self) -> torch.Tensor:
+        """1 for each lane of ids where the three tables above may change a logit."""
+        return self._zeros(torch.int8, count_lanes(self.vocab_size))
+
+    @functools.cached_property
     def bitmask(self) -> torch.Tensor:
         """[slots, max_rows, ceil(vocab / 32)] int32: bit i % 32 of word i // 32 allows id i."""
         return self._zeros(torch.int32, self.max_rows, triton.cdiv(self.vocab_size, 32))
@@ -107,6 +113,8 @@ class SamplingPools:
         self.output_counts[slot].zero_().index_add_(0, output, ones)
         flags = self.token_flags[slot].zero_().index_fill_(0, prompt, IN_PROMPT.value)
         flags |= torch.zeros_like(flags).index_fill_(0, stop, IS_STOP.value)
+        adjusted = [output, stop, biased] + ([prompt] if request.repetition_penalty != 1 else [])
+        self.adjusted_lanes[slot].zero_().index_fill_(0, torch.cat(adjusted) // LANE.value, 1)
 
     def _token_ids(self, name: str, ids: list[int]) -> torch.Tensor:
         for token in ids:

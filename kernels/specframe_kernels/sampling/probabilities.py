@@ -11,12 +11,12 @@ from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses
 from specframe_kernels.sampling.blocks import (
     BLOCK,
     inverse_temperature,
-    load_logits,
     load_summary,
     relative_mass,
     row_pointer,
     summarise_blocks,
 )
+from specframe_kernels.sampling.edits import load_processed
 from specframe_kernels.sampling.filters import (
     FILTER_WARPS,
     bracket_cutoff,
@@ -27,7 +27,7 @@ from specframe_kernels.sampling.filters import (
     top_p_cutoff,
 )
 from specframe_kernels.sampling.pools import NUM_REALS, TEMPERATURE, SamplingBatchInfo
-from specframe_kernels.sampling.processing import process_logits
+from specframe_kernels.sampling.processing import process_lazily
 
 _IDS_PER_PROGRAM = 4096
 
@@ -43,7 +43,7 @@ def token_probabilities(
 
     float32, or float64 for float64 logits. A greedy row is one-hot and a failed row is all zero.
     """
-    logits = process_logits(logits, info, drafts, first_row=first_row)
+    logits, edits = process_lazily(logits, info, drafts, first_row, parents=None)
     if not uses_triton(logits):
         scaled, failed = scale_and_filter_reference(logits, info)
         greedy = F.one_hot(logits.argmax(-1), logits.shape[-1])
@@ -52,7 +52,7 @@ def token_probabilities(
 
     batch, rows, vocab = logits.shape
     pools = info.pools
-    maxima, masses = summarise_blocks(logits, info, with_masses=True)
+    maxima, masses = summarise_blocks(logits, info, edits, with_masses=True)
     # Per row: maximum, cutoff and 1 / the mass kept; and the only id allowed, or -1.
     terms = torch.empty(batch * rows, 3, dtype=torch.float32, device=logits.device)
     only_ids = torch.empty(batch * rows, dtype=torch.int32, device=logits.device)
@@ -63,6 +63,7 @@ def token_probabilities(
         "row_stride": logits.stride(1),
         "rows": rows,
         "vocab": vocab,
+        **edits._asdict(),
         "terms": terms,
         "only_ids": only_ids,
         "slots": info.slots,
@@ -96,6 +97,8 @@ def _normalise_kernel(
     row_stride: Scalar,
     rows: Scalar,
     vocab: Scalar,
+    marks: Pointer,
+    patches: Pointer,
     terms: Pointer,
     only_ids: Pointer,
     slots: Pointer,
@@ -110,6 +113,7 @@ def _normalise_kernel(
     await_inputs(PDL)
     index = tl.program_id(0)
     row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
+    source = (row_logits, vocab, marks, patches, index)
     slot = tl.load(slots + index // rows)
     scale = inverse_temperature(reals, slot)
     maxima = load_summary(block_maxima, index, vocab, -float("inf"), WIDTH)
@@ -123,10 +127,10 @@ def _normalise_kernel(
         only_id = tl.cast(vocab, tl.int32)  # no id equals it, so the row comes out all zero
     elif tl.load(reals + slot * NUM_REALS + TEMPERATURE) == 0:
         ids = block * BLOCK + tl.arange(0, BLOCK)
-        only_id = block * BLOCK + tl.argmax(load_logits(row_logits, ids, vocab), axis=0)
+        only_id = block * BLOCK + tl.argmax(load_processed(source, ids), axis=0)
     elif scratch is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
         if has_filters(reals, integers, slot):
-            row = (row_logits, vocab, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
+            row = (source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
             low, high, goal, _total = bracket_cutoff(row, masses, reals, integers, slot)
             cutoff = top_p_cutoff(row, low, high, goal)
             kept = mass_from(row, cutoff)
@@ -143,6 +147,8 @@ def _probabilities_kernel(
     row_stride: Scalar,
     rows: Scalar,
     vocab: Scalar,
+    marks: Pointer,
+    patches: Pointer,
     terms: Pointer,
     only_ids: Pointer,
     slots: Pointer,
@@ -154,7 +160,8 @@ def _probabilities_kernel(
     await_inputs(PDL)
     index = tl.program_id(0)
     ids = tl.program_id(1) * IDS + tl.arange(0, IDS)
-    values = load_logits(row_pointer(logits, request_stride, row_stride, rows, index), ids, vocab)
+    row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
+    values = load_processed((row_logits, vocab, marks, patches, index), ids)
     scale = inverse_temperature(reals, tl.load(slots + index // rows))
     probs = relative_mass(values, tl.load(terms + index * 3), scale)
     probs *= tl.load(terms + index * 3 + 2)

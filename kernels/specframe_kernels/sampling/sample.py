@@ -17,20 +17,20 @@ from specframe_kernels.sampling.ancestors import row_depth
 from specframe_kernels.sampling.blocks import (
     BLOCK,
     inverse_temperature,
-    load_logits,
     load_summary,
     relative_mass,
     row_pointer,
     summarise_blocks,
 )
+from specframe_kernels.sampling.edits import load_processed
 from specframe_kernels.sampling.filters import (
     FILTER_WARPS,
     bracket_cutoff,
     filter_scratch,
     has_filters,
     midpoint,
-    narrow,
     scale_and_filter_reference,
+    stats_above,
     usable_pivot,
 )
 from specframe_kernels.sampling.noise import DRAFT_STREAM, TARGET_STREAM, gumbel, gumbel_reference
@@ -42,8 +42,9 @@ from specframe_kernels.sampling.pools import (
     TEMPERATURE,
     SamplingBatchInfo,
 )
-from specframe_kernels.sampling.processing import process_logits
+from specframe_kernels.sampling.processing import process_lazily
 
+_EXTRA = {}
 _NUM_WARPS = 4
 _PIVOT_SHIFT = tl.constexpr(2 / 3)  # see `_pick_filtered`
 
@@ -69,14 +70,16 @@ def sample_tokens(
     `verify_rejection` must. With `parents` the drafts form a tree, as in `verify_tree`, and a row
     follows its own node and that node's ancestors.
     """
-    logits = process_logits(logits, info, drafts, first_row=first_row, parents=parents)
+    logits, edits = process_lazily(logits, info, drafts, first_row, parents)
     stream = (DRAFT_STREAM if independent else TARGET_STREAM).value
     if not uses_triton(logits):
         return _sample_reference(logits, info, first_row, parents, stream)
 
     batch, rows, vocab = logits.shape
     pools = info.pools
-    maxima, masses = summarise_blocks(logits, info, with_masses=Features.RANDOM in info.features)
+    maxima, masses = summarise_blocks(
+        logits, info, edits, with_masses=Features.RANDOM in info.features
+    )
     scratch = filter_scratch(maxima, info)
     tokens = torch.empty(batch, rows, dtype=torch.int32, device=logits.device)
     failed = torch.empty_like(tokens, dtype=torch.bool)
@@ -88,6 +91,7 @@ def sample_tokens(
         row_stride=logits.stride(1),
         rows=rows,
         vocab=vocab,
+        **edits._asdict(),
         block_maxima=maxima,
         block_masses=masses,
         scratch=scratch,
@@ -103,6 +107,7 @@ def sample_tokens(
         STREAM=stream,
         WIDTH=maxima.shape[1],
         num_warps=_NUM_WARPS if scratch is None else FILTER_WARPS,
+        **_EXTRA,
     )
     return Samples(tokens, failed)
 
@@ -141,6 +146,8 @@ def _sample_kernel(
     row_stride: Scalar,
     rows: Scalar,
     vocab: Scalar,
+    marks: Pointer,
+    patches: Pointer,
     block_maxima: Pointer,
     block_masses: Pointer,
     scratch: Pointer,
@@ -159,6 +166,7 @@ def _sample_kernel(
 ) -> None:
     index = tl.program_id(0)
     row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
+    source = (row_logits, vocab, marks, patches, index)
     within = tl.arange(0, BLOCK)
     if block_masses is not None:
         # The noise needs no logits, so it is made while the pass over them still runs.
@@ -178,7 +186,7 @@ def _sample_kernel(
     if block_masses is None:
         peak, block = tl.max(maxima, axis=0, return_indices=True)
         failed = tl.abs(peak) == float("inf")
-        scores = load_logits(row_logits, block * BLOCK + within, vocab)
+        scores = load_processed(source, block * BLOCK + within)
         scores = tl.where(failed, 0.0, scores)
     else:
         masses = load_summary(block_masses, index, vocab, 0.0, WIDTH)
@@ -190,11 +198,11 @@ def _sample_kernel(
         cutoff = -float("inf")
         if scratch is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
             if has_filters(reals, integers, slot) & ~failed:
-                row = (row_logits, vocab, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
+                row = (source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
                 masses *= relative_mass(maxima, peak, scale)
                 bracket = bracket_cutoff(row, masses, reals, integers, slot)
                 block, cutoff = _pick_filtered(row, bracket, block_scores, block_noise, id_noise)
-        values = load_logits(row_logits, block * BLOCK + within, vocab)
+        values = load_processed(source, block * BLOCK + within)
         scores = tl.where(is_random, (values - peak) * scale + id_noise, values)
         scores = tl.where(values >= cutoff, scores, -float("inf"))
     token = block * BLOCK + tl.argmax(scores, axis=0)
@@ -210,10 +218,12 @@ def _pick_filtered(
 
     A filter only lowers a block's score, so the unfiltered scores bound the true ones. The leader
     is rescored at both ends of the bracket, which is narrowed only while the token depends on it.
-    Most rows are decided long before their cutoff is known.
+    Most rows are decided long before their cutoff is known. The bracket's ends need not snap to
+    actual logits here, so a pass sums only the mass, at about half the cost.
     """
-    row_logits, vocab, _, maxima, peak, scale = row
+    source, _, maxima, peak, scale = row
     low, high, goal, total = bracket
+    removed = -float("inf")  # the greatest pivot that lies below the cutoff
     estimate = midpoint(low, high)
     passes = 0
     last_pivot = peak
@@ -223,19 +233,25 @@ def _pick_filtered(
     leader = 0
     undecided = True
     while undecided:
-        upper_bounds = tl.where(maxima >= low, upper_bounds, -float("inf"))
+        upper_bounds = tl.where((maxima >= low) & (maxima > removed), upper_bounds, -float("inf"))
         leader = tl.argmax(upper_bounds, axis=0)
-        values = load_logits(row_logits, leader * BLOCK + within, vocab)
+        values = load_processed(source, leader * BLOCK + within)
         runner_up = tl.max(tl.where(blocks == leader, -float("inf"), upper_bounds))
         noise = tl.sum(tl.where(blocks == leader, block_noise, 0.0))
         masses = relative_mass(values, peak, scale)
-        upper = tl.log(tl.sum(tl.where(values >= low, masses, 0.0))) + noise
+        may_stay = (values >= low) & (values > removed)
+        upper = tl.log(tl.sum(tl.where(may_stay, masses, 0.0))) + noise
         upper_bounds = tl.where(blocks == leader, upper, upper_bounds)
         if upper >= runner_up:
             undecided = low < high
+            in_doubt = may_stay & (values < high)
+            greatest_in_doubt = -float("inf")
+            if undecided:
+                greatest_in_doubt = tl.max(tl.where(in_doubt, values, -float("inf")))
+                undecided = greatest_in_doubt >= low
             if undecided:
                 lower = tl.log(tl.sum(tl.where(values >= high, masses, 0.0))) + noise
-                scores = tl.where(values >= low, (values - peak) * scale + id_noise, -float("inf"))
+                scores = tl.where(may_stay, (values - peak) * scale + id_noise, -float("inf"))
                 winning_logit = tl.max(
                     tl.where(within == tl.argmax(scores, 0), values, -float("inf"))
                 )
@@ -251,7 +267,12 @@ def _pick_filtered(
                     shift = tl.maximum(estimate - tl.maximum(pivot, low), 0.0) * _PIVOT_SHIFT
                     estimate = tl.where(passes > 0, tl.maximum(estimate - shift, low), estimate)
                     pivot = tl.where((pivot > estimate) & (pivot < high), pivot, estimate)
-                    low, high, _count, weight = narrow(row, low, high, pivot, goal, True)
+                    # Raised to one of the logits in doubt, every pivot settles at least that one.
+                    pivot = tl.min(tl.where(in_doubt & (values >= pivot), values, greatest_in_doubt))
+                    weight = stats_above(row, pivot)[1]
+                    removed = tl.where(weight >= goal, pivot, removed)
+                    low = tl.maximum(low, removed)
+                    high = tl.where(weight >= goal, high, pivot)
                     # The log of the mass left out is nearly linear in the pivot: take the secant.
                     error = tl.log((total - weight) / (total - goal))
                     estimate = pivot - error * (pivot - last_pivot) / (error - last_error)
@@ -259,7 +280,7 @@ def _pick_filtered(
                     last_error = error
                     passes += 1
                     estimate = usable_pivot(estimate, low, high, passes)
-    return leader, low
+    return leader, high
 
 
 @triton.jit

@@ -21,10 +21,10 @@ from specframe_kernels.sampling.blocks import (
     BLOCK,
     LOWEST,
     inverse_temperature,
-    load_logits,
     relative_mass,
     row_pointer,
 )
+from specframe_kernels.sampling.edits import load_logits
 from specframe_kernels.sampling.noise import TARGET_STREAM, gumbel, gumbel_reference
 from specframe_kernels.sampling.options import Features
 from specframe_kernels.sampling.pools import (

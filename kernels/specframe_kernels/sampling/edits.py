@@ -1,0 +1,64 @@
+"""Processed logits as the raw ones and a few edits, which kernels apply as they load.
+
+A float32 copy would cost more than the rest of sampling, while bias and penalties change few ids.
+Edits go by lanes of 8 neighbouring ids: one thread's load, and one byte of a grammar's bitmask.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from specframe_kernels.launch import Pointer, Scalar, Tile
+
+LANE = tl.constexpr(8)
+IS_PATCHED = tl.constexpr(1 << LANE.value)
+
+
+class Edits(NamedTuple):
+    """Bit i of a lane's mark forbids its id i. With `IS_PATCHED`, its logits are in `patches`."""
+
+    marks: torch.Tensor | None = None  # [B * R, lanes] int16
+    patches: torch.Tensor | None = None  # [B * R, lanes, 8] float32, written only where marked
+
+
+NO_EDITS = Edits()
+
+
+def count_lanes(vocab: int) -> int:
+    """Lanes in a row: as many as the bytes in the 32-bit words of its bitmask."""
+    return triton.cdiv(vocab, 32) * 4
+
+
+@triton.jit
+def load_logits(row_logits: Pointer, ids: Tile, vocab: Scalar) -> Tile:
+    return tl.load(row_logits + ids, mask=ids < vocab, other=-float("inf")).to(tl.float32)
+
+
+@triton.jit
+def load_processed(source: Tile, ids: Tile) -> Tile:
+    """`source` is (the row's raw logits, vocabulary size, marks, patches, the row's index)."""
+    return _load_edited(source, ids, ids // LANE)
+
+
+@triton.jit
+def load_lanes(source: Tile, lanes: Tile) -> Tile:
+    """Processed logits as [lanes, 8]. It reads a mark once, where `load_processed` does 8 times."""
+    lanes = lanes[:, None]
+    return _load_edited(source, lanes * LANE + tl.arange(0, LANE)[None, :], lanes)
+
+
+@triton.jit
+def _load_edited(source: Tile, ids: Tile, lanes: Tile) -> Tile:
+    vocab = source[1]
+    values = load_logits(source[0], ids, vocab)
+    if source[2] is not None:
+        first_lane = source[4].to(tl.int64) * (tl.cdiv(vocab, 32) * 4)
+        # Marks read as vectors would have to pass through shared memory to their lanes' threads.
+        pointers = tl.max_contiguous(source[2] + first_lane + lanes, [1] * len(lanes.shape))
+        marks = tl.load(pointers, mask=lanes * LANE < vocab, other=0).to(tl.int32)
+        patches = source[3] + first_lane * LANE
+        values = tl.load(patches + ids, mask=marks >= IS_PATCHED, other=values)
+        values = tl.where((marks & (1 << (ids & (LANE - 1)))) != 0, -float("inf"), values)
+    return values
