@@ -17,6 +17,8 @@ import specframe_kernels as kernels
 from specframe_kernels import launch
 from specframe_kernels.decoder import (
     attention,
+    attention_hopper,
+    attention_portable,
     deferred_states,
     dense_tiling,
     draft_selection,
@@ -58,7 +60,6 @@ def compile_instead_of_launching():
 
     triton.JITFunction.run = compile_only
     launch.TRITON_DEVICES = {"cpu"}
-    attention.is_hopper = lambda device: True
     imitate_card(90)
 
 
@@ -70,7 +71,9 @@ def imitate_card(capability):
     )
     triton.runtime.driver.set_active(driver)
     launch.supports_pdl = lambda device: capability >= 90
-    for module in (attention, dense_tiling, quantized_tiling, experts):
+    for module in (attention_hopper, attention_portable):
+        module.is_hopper = lambda device: capability == 90
+    for module in (attention_portable, dense_tiling, quantized_tiling, experts):
         module.shared_memory_bytes = lambda device: SHARED_MEMORY[capability]
     for choose in (gemm.choose_tiling, gemm.choose_quantized_tiling, experts.choose_tiling):
         choose.cache_clear()
@@ -148,6 +151,11 @@ def call_decoder_ops():
         rotary.rope_and_cache(qkv[:, :4], rows, cache, cos_sin, norms)  # K and V alone
         tree = group._replace(ancestors=integers(requests).long())
         attention.paged_attention(queries, dataclasses.replace(rows, groups=(tree,)), cache)
+    for head_dim, num_rows in [(64, 1), (128, 600), (256, 600)]:  # each tiling of Hopper's kernel
+        group = RowGroup(integers(2), 0, num_rows, num_rows)
+        rows = PagedRows(integers(num_rows), integers(num_rows), (group,), integers(1, 512), 16)
+        queries = torch.zeros(num_rows, 6, head_dim, dtype=torch.bfloat16)
+        attention.paged_attention(queries, rows, queries.new_zeros(2, 2, 32, head_dim))
     tree_attention._ancestors_and_positions(integers(1, 4), integers(1))
     kv_commit.commit_kv(
         kv_commit.KVLayers([cache]),

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specframe_kernels import tree_attention
-from specframe_kernels.decoder import attention
+from specframe_kernels.decoder import attention, attention_portable
 from specframe_kernels.decoder.attention import paged_attention
 from specframe_kernels.decoder.kv_commit import KVLayers, commit_kv
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
@@ -23,7 +23,7 @@ PAGE_SIZE = 7
 @pytest.fixture(params=["split", "nodes apart", "unsplit"])
 def any_launch(request, monkeypatch):
     if request.param == "nodes apart":
-        monkeypatch.setattr(attention, "_MAX_NODE_PROGRAMS_BESIDE_SPLITS", 0)
+        monkeypatch.setattr(attention_portable, "_MAX_NODE_PROGRAMS_BESIDE_SPLITS", 0)
     if request.param == "unsplit":  # as in a large batch
         monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_THE_GPU", 0)
 
@@ -126,7 +126,7 @@ def test_a_tree_node_attends_to_its_own_text(backend, tree, heads, window):
 
 @pytest.mark.usefixtures("any_launch")
 def test_the_tiles_of_a_card_with_little_shared_memory_give_the_same_result(monkeypatch):
-    monkeypatch.setattr(attention, "shared_memory_bytes", lambda device: 4096)
+    monkeypatch.setattr(attention_portable, "shared_memory_bytes", lambda device: 4096)
     requests = [(0, 172, paths_of([-1, 0, 0, 2, 3, 4]))]
     table, cache = scattered_cache([180], PAGE_SIZE, 1, 16, torch.float32)
     queries = torch.randn(7, 3, 16)
@@ -184,7 +184,9 @@ def test_a_tree_node_gets_the_bits_of_plain_decoding(dtype, window, head_dim, mo
         )
         rows = tree_rows(TRITON, table, requests)
         for max_node_programs in (0, 10**6):
-            monkeypatch.setattr(attention, "_MAX_NODE_PROGRAMS_BESIDE_SPLITS", max_node_programs)
+            monkeypatch.setattr(
+                attention_portable, "_MAX_NODE_PROGRAMS_BESIDE_SPLITS", max_node_programs
+            )
             assert torch.equal(paged_attention(queries, rows, cache, window), plain)
         monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_THE_GPU", 0)  # as in a large batch
         assert torch.equal(paged_attention(queries, rows, cache, window), plain)
