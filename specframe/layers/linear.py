@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from specframe.layers.packed_cpu import Gemm, fbgemm_gemm, onednn_gemm
 from specframe_kernels.decoder.cublas import agrees_with_our_gemm, linear_without_split_k
 from specframe_kernels.decoder.dense_tiling import is_faster_than_cublas
+from specframe_kernels.decoder.dequantization import dequantize
 from specframe_kernels.decoder.gemm import gemm
 from specframe_kernels.decoder.pointwise import concat_rows, silu_and_mul
+from specframe_kernels.decoder.quantized_tiling import is_faster_dequantized
 from specframe_kernels.decoder.quantized_weight import QuantizedWeight, Weight
 
 
@@ -68,7 +70,10 @@ class PackedCpuMethod(LinearMethod):
 
 
 class QuantizedMethod(LinearMethod):
-    """FP8 or INT4 weights, which our GEMM dequantises as it reads them, for any number of rows."""
+    """FP8 or INT4 weights, which our GEMM dequantises as it reads them.
+
+    For many rows they are dequantised first, which gives the same bits.
+    """
 
     def __init__(self, weight: QuantizedWeight, bias: torch.Tensor | None) -> None:
         self.nbytes = weight.nbytes
@@ -78,10 +83,17 @@ class QuantizedMethod(LinearMethod):
     def apply(self, rows: torch.Tensor) -> torch.Tensor:
         if rows.ndim != 2 or rows.requires_grad:  # as when a head is trained through the LM head
             return F.linear(rows, self._weight.dequantize(rows.dtype), self._bias)
+        if is_faster_dequantized(rows, self._weight):
+            return self._dequantized(rows.dtype).apply(rows)
         return gemm(rows, self._weight, self._bias)
 
     def apply_gated(self, rows: torch.Tensor) -> torch.Tensor:
+        if is_faster_dequantized(rows, self._weight):
+            return self._dequantized(rows.dtype).apply_gated(rows)
         return gemm(rows, self._weight, self._bias, gated=True)
+
+    def _dequantized(self, dtype: torch.dtype) -> UnquantizedMethod:
+        return UnquantizedMethod(dequantize(self._weight, dtype), self._bias, reproducible=True)
 
 
 class SplitMethod(LinearMethod):

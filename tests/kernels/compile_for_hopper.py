@@ -21,6 +21,7 @@ from specframe_kernels.decoder import (
     attention_portable,
     deferred_states,
     dense_tiling,
+    dequantization,
     draft_selection,
     draft_vocab,
     experts,
@@ -266,6 +267,7 @@ def call_quantized_ops(arch):
         gemm.gemm(rows[:1], fp8_by_channel[0], None, gated=True)
         gemm.gemm(rows, fp8_by_block[0], None)
         gemm.gemm(rows[:1], int4[0], None)
+        dequantization.dequantize(int4_with_zeros[0], torch.bfloat16)
         tiles = routing.ExpertTiles(experts=integers(4), pairs=integers(4, 64))
         experts._grouped_gemm(rows[:128], int4, integers(64, 2), tiles, gated=False)
 
@@ -278,7 +280,7 @@ def describe(kernel):
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"] and kernel.metadata.launch_pdl,
     }
     code = kernel.asm["ttgir"]
-    if "prmt.b32" in code:  # it unpacks quantised weights
+    if "prmt.b32" in code and "scf.for" in code:  # it multiplies by quantised weights
         loop = code[code.index("scf.for") : code.rindex("scf.yield")]
         moved = re.findall(r"ttg\.(?:convert_layout|local_alloc|local_store) .*?<([\dx]+)x", loop)
         facts["most_moved"] = max((math.prod(map(int, x.split("x"))) for x in moved), default=0)

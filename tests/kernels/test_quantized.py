@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from specframe_kernels.decoder import gemm as gemm_module
+from specframe_kernels.decoder.dequantization import dequantize
 from specframe_kernels.decoder.experts import apply_experts
 from specframe_kernels.decoder.gemm import choose_quantized_tiling, gemm
 from specframe_kernels.decoder.quantized_weight import (
@@ -107,6 +108,18 @@ def test_each_code_is_dequantized_exactly(format):
         with TRITON.active():
             actual = gemm(torch.eye(64, dtype=dtype, device=TRITON.device), weight, None)
         assert torch.equal(actual.T, weight.dequantize(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_whole_matrix_is_dequantized_to_the_gemms_own_values(format, dtype):
+    weight, values = random_weight(format, 21, 1100)
+    inputs = torch.arange(0, 1100, 7, device=TRITON.device)
+    picks = torch.eye(1100, dtype=dtype, device=TRITON.device)[inputs]
+    with TRITON.active():
+        matrix = dequantize(weight, dtype)
+        assert torch.equal(matrix[:, inputs], gemm(picks, weight, None).T)
+    assert_near(matrix, values)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -10,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
+from specframe_kernels.decoder.dequantization import weight_arguments
 from specframe_kernels.decoder.gemm import dot_rows, gemm
-from specframe_kernels.decoder.quantized_dot import dot_quantized, weight_arguments
+from specframe_kernels.decoder.quantized_dot import dot_quantized
 from specframe_kernels.decoder.quantized_weight import QuantizedWeight, Weight
 from specframe_kernels.decoder.routing import ExpertTiles, Routes, sort_into_tiles
 from specframe_kernels.decoder.tiles import (

@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 
 from specframe_kernels.decoder.dense_tiling import choose_tiling
+from specframe_kernels.decoder.dequantization import weight_arguments
 from specframe_kernels.decoder.pointwise import silu_and_mul
-from specframe_kernels.decoder.quantized_dot import dot_quantized, prefetch_codes, weight_arguments
+from specframe_kernels.decoder.quantized_dot import dot_quantized
+from specframe_kernels.decoder.quantized_prefetch import prefetch_tile
 from specframe_kernels.decoder.quantized_tiling import choose_quantized_tiling
 from specframe_kernels.decoder.quantized_weight import BAND_OUTPUTS, QuantizedWeight, Weight
 from specframe_kernels.decoder.tiles import (
@@ -151,7 +153,21 @@ def _gemm_kernel(
     first_output = within // row_tiles * OUTPUTS
     output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
     if PDL and scales is not None:
-        prefetch_codes(weight, prefetch_bytes, first_output, outputs, inputs, BITS, GATED, OUTPUTS)
+        prefetch_tile(
+            weight,
+            scales,
+            zeros,
+            scale_columns,
+            prefetch_bytes,
+            first_output,
+            outputs,
+            inputs,
+            BITS,
+            GROUP_SIZE,
+            OUTPUTS_PER_SCALE,
+            GATED,
+            OUTPUTS,
+        )
     await_inputs(PDL)
 
     starts = rows + row * inputs

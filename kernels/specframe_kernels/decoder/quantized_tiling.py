@@ -1,12 +1,23 @@
-"""Which tile the GEMM takes for FP8 and INT4 weights."""
+"""Which tile the GEMM takes for FP8 and INT4 weights, and where dequantising first is faster."""
 
 import functools
 
 import torch
 import triton
 
+from specframe_kernels.decoder.quantized_weight import QuantizedWeight
 from specframe_kernels.decoder.tiles import Tiling, fit_stages
-from specframe_kernels.launch import MULTIPROCESSORS, shared_memory_bytes
+from specframe_kernels.launch import MULTIPROCESSORS, is_hopper, shared_memory_bytes
+
+_MIN_ROWS_TO_DEQUANTIZE = 1024
+_MAX_WEIGHTS_TO_DEQUANTIZE = 2**27  # the copy is not in the memory budget
+
+
+def is_faster_dequantized(rows: torch.Tensor, weight: QuantizedWeight) -> bool:
+    """Whether to make a passing 16-bit copy of the matrix, for cuBLAS to multiply by."""
+    is_small = weight.outputs * weight.inputs <= _MAX_WEIGHTS_TO_DEQUANTIZE
+    is_tuned = rows.element_size() == 2 and is_hopper(rows.device)
+    return is_tuned and is_small and len(rows) >= _MIN_ROWS_TO_DEQUANTIZE
 
 
 @functools.lru_cache(maxsize=1024)
