@@ -29,7 +29,7 @@ def syntax_errors(path: Path, line: int | None = None) -> Iterator[None]:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         if mark := error.problem_mark:
             line = line or mark.line + 1
-            cause += _excerpt(mark.buffer or "", mark.pointer)
+            cause += _excerpt(mark.buffer or "", mark.pointer or 0)
     except json.JSONDecodeError as error:
         line = line or error.lineno
         is_comment = error.doc.startswith(("#", "//", "/*"), error.pos)

@@ -61,5 +61,4 @@ class RecurrentDrafter(Drafter):
     def draft(self, batch: DraftBatch) -> Drafts:
         states = take_rows(self.states, batch.slots)
         drafts = batch.grow(states, self.advance, self.logits, target_ids=self.target_ids)
-        # A subclass may be written for chains. The engine adds the tree's other nodes again.
-        return drafts if batch._trees is None else batch._trees.chain_for(drafts)
+        return batch._as_chain(drafts)  # a subclass may be written for chains

@@ -1,12 +1,11 @@
 """What a `Drafter` receives and returns in a step. B counts requests, T rows and V target ids."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass
 
 import torch
 
-from specframe.errors import SpecframeError
 from specframe_kernels.decoder.indexing import take_elements
 from specframe_kernels.decoder.paged_rows import PagedRows as PagedRows
 
@@ -28,48 +27,20 @@ Advance = Callable[[torch.Tensor, torch.Tensor, PagedRows], torch.Tensor]
 LogitsOf = Callable[[torch.Tensor], torch.Tensor]  # from states [T, width]
 
 
-class DraftBackend(Protocol):
-    """What the engine does for the methods of a `DraftBatch`."""
-
-    def last_tokens(self) -> torch.Tensor: ...
-
-    def rows(self, offset: int, width: int) -> PagedRows: ...
-
-    def sample(
-        self, logits: torch.Tensor, earlier: Drafts | None, target_ids: torch.Tensor | None
-    ) -> Drafts: ...
-
-
-class TreeBackend(Protocol):
-    """What it does in addition when the step verifies trees."""
-
-    def grow(
-        self,
-        states: torch.Tensor,
-        advance: Advance,
-        logits: LogitsOf,
-        target_ids: torch.Tensor | None,
-    ) -> Drafts: ...
-
-    def chain_for(self, drafts: Drafts) -> Drafts: ...
-
-
 @dataclass(frozen=True, kw_only=True)
-class DraftBatch:
+class DraftBatch(ABC):
     """The requests that want drafts. Each has a last token that the target has not yet read."""
 
     slots: torch.Tensor  # [B] int32
     k: int  # the most drafts wanted in this step, or the depth of a tree; at least 1
     max_nodes: int | None = None  # if this step verifies a tree
-    _num_lookahead_tokens: int
-    _backend: DraftBackend
-    _trees: TreeBackend | None = None
 
     @property
+    @abstractmethod
     def last_tokens(self) -> torch.Tensor:
         """[B] int32: the token that the drafts follow."""
-        return self._backend.last_tokens()
 
+    @abstractmethod
     def rows(
         self,
         offset: int,
@@ -84,16 +55,8 @@ class DraftBatch:
         With `window_from_start`, they all share the first one's sliding window. To roll back, write
         the same rows again.
         """
-        if offset + width > self._num_lookahead_tokens:
-            raise SpecframeError(
-                f"rows({offset}, {width}) reach past the {self._num_lookahead_tokens} positions "
-                f"that have pages; declare SpecMetadata(num_lookahead_tokens={offset + width})"
-            )
-        rows = self._backend.rows(offset, width)
-        (group,) = rows.groups
-        group = group._replace(is_bidirectional=bidirectional, window_from_start=window_from_start)
-        return replace(rows, groups=(group,))
 
+    @abstractmethod
     def sample(
         self,
         logits: torch.Tensor,
@@ -108,8 +71,8 @@ class DraftBatch:
         reduced vocabulary; pass the same tensor every time, and never change it. To give each
         request ids of its own, pass [B, width], which may change. No row may repeat an id.
         """
-        return self._backend.sample(logits, earlier, target_ids)
 
+    @abstractmethod
     def sample_block(
         self,
         logits: torch.Tensor,
@@ -122,28 +85,8 @@ class DraftBatch:
         Each position is drawn as `sample` draws it. `bias` gives, from the target ids [T] of the
         tokens before, what to add to their position's logits: [T, any width].
         """
-        if logits.ndim != 3 or logits.shape[1] < self.k:
-            raise SpecframeError(
-                f"sample_block needs logits of shape [B, {self.k} or more, ids], got "
-                f"{list(logits.shape)}; SpecMetadata.num_speculative_tokens caps the drafts"
-            )
-        by_position = iter(logits.unbind(1))
 
-        def logits_after(previous: torch.Tensor) -> torch.Tensor:
-            """`previous` is [T, 1], with the same number of nodes for each request."""
-            own = next(by_position)[:, None].expand(-1, len(previous) // len(logits), -1)
-            if bias is not None:
-                own = own + bias(previous[:, 0]).view_as(own)
-            return own.flatten(0, 1)
-
-        previous = self.last_tokens[:, None]
-        if self._trees is not None:
-            return self._trees.grow(previous, _token_as_state, logits_after, target_ids)
-        drafts = self.sample(logits_after(previous), target_ids=target_ids)
-        for _ in range(self.k - 1):
-            drafts = self.sample(logits_after(drafts.tokens[:, -1:]), drafts, target_ids=target_ids)
-        return drafts
-
+    @abstractmethod
     def grow(
         self,
         states: torch.Tensor,
@@ -161,24 +104,10 @@ class DraftBatch:
         On the CPU a chain ends once its confidence, the product of each position's highest
         probability, is below `min_confidence` on average over the batch.
         """
-        if self._trees is not None:
-            return self._trees.grow(states, advance, logits, target_ids)
-        scores = logits(states)
-        drafts = self.sample(scores, target_ids=target_ids)
-        confidence = torch.ones(len(scores))
-        for offset in range(self.k - 1):
-            if min_confidence and scores.is_cpu:  # a CUDA graph has a fixed length
-                confidence *= scores.softmax(1).amax(1)
-                if confidence.mean() < min_confidence:
-                    break
-            states = advance(drafts.tokens[:, -1], states, self.rows(offset))
-            scores = logits(states)
-            drafts = self.sample(scores, drafts, target_ids=target_ids)
-        return drafts
 
-
-def _token_as_state(tokens: torch.Tensor, states: torch.Tensor, rows: PagedRows) -> torch.Tensor:
-    return tokens[:, None]
+    @abstractmethod
+    def _as_chain(self, grown: Drafts) -> Drafts:
+        """What `grow` gave, as a chain. If it was a tree, the engine adds its other nodes again."""
 
 
 @dataclass(frozen=True, kw_only=True)

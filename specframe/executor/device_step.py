@@ -24,7 +24,7 @@ from specframe.executor.timing import PhaseTimer
 from specframe.layers.collectives import broadcast, from_rank_zero
 from specframe.models.base import CausalModel, ModelOutput
 from specframe.spec_decode.cascade import SpecComponents
-from specframe.spec_decode.draft_backend import EngineDraftBackend
+from specframe.spec_decode.draft_backend import DraftBackend
 from specframe.spec_decode.draft_buffers import DraftBuffers
 from specframe_kernels import Features, SamplingBatchInfo, Verdict, count_tokens, token_logprobs
 from specframe_kernels.decoder.paged_rows import PagedRows
@@ -151,10 +151,10 @@ class DeviceStep:
             for first_row, chunk in self.prefill.scored_chunks.items()
         )
 
-    def _draft_backend(self, *, with_probs: bool) -> EngineDraftBackend:
+    def _draft_backend(self, *, with_probs: bool) -> DraftBackend:
         # A grammar's masks depend on the drafts, so they cannot shape them.
         features = self.shape.features & ~Features.CONSTRAINED
-        return EngineDraftBackend(
+        return DraftBackend(
             sampling=SamplingBatchInfo(self.batch.sampling_pools, self.decode_slots, features),
             slots=self.drafter_slots,
             with_probs=with_probs,

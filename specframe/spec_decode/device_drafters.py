@@ -12,9 +12,10 @@ from specframe.errors import SpecframeError
 from specframe.logs import log
 from specframe.scheduler.lookahead import Lookahead
 from specframe.spec_decode.cascade_entry import CascadeEntry
-from specframe.spec_decode.draft_backend import EngineDraftBackend
+from specframe.spec_decode.draft_backend import DraftBackend
+from specframe.spec_decode.draft_batch import ChainDraftBatch, TreeDraftBatch
 from specframe.spec_decode.draft_buffers import DraftBuffers
-from specframe.spec_decode.tree_backend import TreeDraftBackend
+from specframe.spec_decode.tree_growth import TreeGrowth
 from specframe.spec_decode.trees import DraftSize
 from specframe_kernels.checks import INTEGERS
 from specframe_kernels.tree.proposals import first_children, write_proposals
@@ -45,7 +46,7 @@ class DeviceDrafters:
 
     def draft(
         self,
-        backend: EngineDraftBackend,
+        backend: DraftBackend,
         k: int,
         buffers: DraftBuffers,
         *,
@@ -58,7 +59,7 @@ class DeviceDrafters:
         if selected.probs is not None:
             selected.probs.zero_()  # which stands for drafts that were not sampled
         for entry in self.entries:
-            batch = DraftBatch(
+            batch = ChainDraftBatch(
                 slots=backend.slots,
                 k=min(k, entry.max_drafts),
                 _num_lookahead_tokens=entry.num_lookahead_tokens,
@@ -73,24 +74,24 @@ class DeviceDrafters:
         return selected
 
     def propose_trees(
-        self, backend: EngineDraftBackend, size: DraftSize, proposals: torch.Tensor
+        self, backend: DraftBackend, size: DraftSize, proposals: torch.Tensor
     ) -> None:
         """Write each entry's drafts into its part of `proposals` [drafters, B, 2N + 1]."""
         for entry in self.entries:
             depth = min(size.depth, entry.max_drafts)
             num_nodes = min(size.num_nodes, entry.max_nodes)
-            trees = TreeDraftBackend(
+            trees = TreeGrowth(
                 chains=backend,
                 size=DraftSize(num_nodes=num_nodes, depth=depth),
                 width=entry.tree_width,
                 adds_siblings=isinstance(entry.drafter, RecurrentDrafter),
             )
-            batch = DraftBatch(
+            batch = TreeDraftBatch(
                 slots=backend.slots,
                 k=depth,
                 max_nodes=num_nodes,
                 _num_lookahead_tokens=entry.num_lookahead_tokens,
-                _backend=trees,
+                _backend=backend,
                 _trees=trees,
             )
             drafts = _ask(entry, batch) or Drafts(proposals[0, :, :0])

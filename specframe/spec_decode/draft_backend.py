@@ -1,4 +1,4 @@
-"""The engine's side of `DraftBatch`: placing a drafter's rows and sampling its drafts."""
+"""What all drafters of a step share: placing their rows, and sampling their drafts."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from specframe_kernels.decoder.token_table import TokenTable
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineDraftBackend:
+class DraftBackend:
     sampling: SamplingBatchInfo
     slots: torch.Tensor  # the drafters' copy of the batch's slots, since `rows` hands it out
     with_probs: bool  # draw with independent noise, and report the probabilities

@@ -1,11 +1,11 @@
 """The test harness: it runs a mode on the tiny model, and records all that the mode drafts."""
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from unittest import mock
 
 import torch
@@ -14,7 +14,7 @@ from specframe.config.settings import Settings
 from specframe.config.validation import resolve_aliases, validate
 from specframe.contract.drafter import Drafter
 from specframe.contract.resources import RequestInfo
-from specframe.contract.step_data import Advance, DraftBackend, DraftBatch, Drafts, LogitsOf
+from specframe.contract.step_data import Advance, DraftBatch, Drafts, LogitsOf
 from specframe.engine.build import LoadedTarget, Platform, build_engine
 from specframe.engine.engine import Engine
 from specframe.engine.loop import EngineLoop
@@ -24,9 +24,9 @@ from specframe.engine.target import resolve_target
 from specframe.registry.plugin import Plugin
 from specframe.spec_decode.cascade_entry import CascadeEntry
 from specframe.spec_decode.cpu_drafters import CpuDraft
+from specframe.spec_decode.draft_batch import ChainDraftBatch, TreeDraftBatch
 from specframe.spec_decode.faults import FaultLog
 from specframe.spec_decode.resolve import ResolvedMode
-from specframe.spec_decode.tree_backend import TreeDraftBackend
 from specframe.spec_decode.trees import DraftSize
 from specframe.testing.cases import Case
 from specframe.testing.tiny import save_tiny_target, save_untrained_head
@@ -169,12 +169,11 @@ class EngineUnderTest:
     def _record_draft(
         self, records: DraftRecords, draft: Callable[[DraftBatch], Drafts], batch: DraftBatch
     ) -> Drafts:
-        backend = _RecordingBackend(batch._backend)
-        trees: Any = None if batch._trees is None else backend
-        drafts = draft(replace(batch, _backend=cast(DraftBackend, backend), _trees=trees))
+        with _recording_logits(batch) as levels:
+            drafts = draft(batch)
         size = DraftSize(num_nodes=batch.max_nodes or 0, depth=batch.k)
         proposed = drafts
-        if isinstance(batch._trees, TreeDraftBackend):
+        if isinstance(batch, TreeDraftBatch):
             proposed = batch._trees.tree_grown_for(drafts) or drafts
         for row, slot in enumerate(batch.slots.tolist()):
             count = None if proposed.counts is None else max(int(proposed.counts[row]), 0)
@@ -182,40 +181,38 @@ class EngineUnderTest:
             records[_draft_input(self._requests_by_slot[slot], size)] = DraftRecord(
                 drafts=tokens[: [*tokens, -1].index(-1)] if proposed.parents is None else tokens,
                 parents=None if proposed.parents is None else proposed.parents[row].tolist(),
-                logits=[
-                    logits.unflatten(0, (len(batch.slots), -1))[row] for logits in backend.logits
-                ],
+                logits=[logits.unflatten(0, (len(batch.slots), -1))[row] for logits in levels],
                 probs=None if drafts.probs is None else drafts.probs[row].clone(),
             )
         return drafts
 
 
-class _RecordingBackend:
-    """A `DraftBackend` and `TreeBackend` that keeps the logits of each level."""
+@contextmanager
+def _recording_logits(batch: DraftBatch) -> Iterator[list[torch.Tensor]]:
+    """The logits of each level that is drafted in the block."""
+    assert isinstance(batch, ChainDraftBatch)
+    levels: list[torch.Tensor] = []
+    sample = batch._backend.sample
+    grow = batch.grow
 
-    def __init__(self, backend: DraftBackend) -> None:
-        self.logits: list[torch.Tensor] = []
-        self._backend: Any = backend
+    def recorded(logits: torch.Tensor) -> torch.Tensor:
+        levels.append(logits.clone())
+        return logits
 
-    def sample(self, logits: torch.Tensor, *args: Any, **kwargs: Any) -> Drafts:
-        self.logits.append(logits.clone())
-        return self._backend.sample(logits, *args, **kwargs)
+    def recording_sample(logits: torch.Tensor, *others: Any) -> Drafts:
+        return sample(recorded(logits), *others)
 
-    def grow(
-        self,
-        states: torch.Tensor,
-        advance: Advance,
-        logits: LogitsOf,
-        target_ids: torch.Tensor | None,
+    def recording_grow(
+        states: torch.Tensor, advance: Advance, logits: LogitsOf, **options: Any
     ) -> Drafts:
-        def recorded_logits(states: torch.Tensor) -> torch.Tensor:
-            self.logits.append(logits(states).clone())
-            return self.logits[-1]
+        return grow(states, advance, lambda x: recorded(logits(x)), **options)
 
-        return self._backend.grow(states, advance, recorded_logits, target_ids)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
+    with overriding(batch._backend, "sample", recording_sample):
+        if isinstance(batch, TreeDraftBatch):  # which samples its levels apart from the backend
+            with overriding(batch, "grow", recording_grow):
+                yield levels
+        else:
+            yield levels
 
 
 def overriding(instance: object, method: str, function: object) -> AbstractContextManager[Any]:

@@ -1,12 +1,12 @@
-"""The engine's side of `DraftBatch` in a tree step: growing one drafter's trees."""
+"""Growing one drafter's trees in one step."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from specframe.contract.step_data import Advance, Drafts, LogitsOf, PagedRows
-from specframe.spec_decode.draft_backend import EngineDraftBackend
+from specframe.contract.step_data import Advance, Drafts, LogitsOf
+from specframe.spec_decode.draft_backend import DraftBackend
 from specframe.spec_decode.trees import DraftSize
 from specframe_kernels.decoder.indexing import take_rows
 from specframe_kernels.tree.expansion import Frontier, expand
@@ -15,8 +15,8 @@ from specframe_kernels.tree.state import TreeState
 
 
 @dataclass(kw_only=True)
-class TreeDraftBackend:
-    chains: EngineDraftBackend
+class TreeGrowth:
+    chains: DraftBackend
     size: DraftSize
     width: int
     # Whether a chain from `sample` gets each draft's runners-up as leaves. They need no pass of
@@ -24,14 +24,10 @@ class TreeDraftBackend:
     adds_siblings: bool
     has_grown: bool = False
     _siblings: TreeState | None = None
-    _chain: torch.Tensor | None = None  # tokens that the drafter holds
-    _tree: Drafts | None = None  # what those stand for
-
-    def last_tokens(self) -> torch.Tensor:
-        return self.chains.last_tokens()
-
-    def rows(self, offset: int, width: int) -> PagedRows:
-        return self.chains.rows(offset, width)
+    # A drafter that is written for chains hands back the tokens that it was given. They are known
+    # by identity, since comparing their values would wait for the device.
+    _chain: torch.Tensor | None = None
+    _tree: Drafts | None = None  # what that chain stands for
 
     def sample(
         self, logits: torch.Tensor, earlier: Drafts | None, target_ids: torch.Tensor | None
