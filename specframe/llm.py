@@ -163,7 +163,6 @@ class LLM:
         settings = load_settings(path, arguments)
         cascade = resolve_cascade(settings, drafter)
         self._engine = start_engine(settings.engine, cascade, platform=platform)
-        self._engine.input_processor.configure(settings.engine)
         self._shared = SharedEngine(self._engine)
 
     def _make_request(

@@ -1,6 +1,5 @@
 """The backends that run a wave of requests: our engine, or transformers."""
 
-import copy
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -86,12 +85,8 @@ class EngineBackend:
 
     def run_untimed(self, wave: list[BenchRequest]) -> None:
         """The adaptive draft length learns nothing from this run, whose text and times mislead."""
-        draft_length = self.engine.draft_length
-        self.engine.draft_length = copy.deepcopy(draft_length)
-        try:
+        with self.engine.without_learning():
             self.run(wave)
-        finally:
-            self.engine.draft_length = draft_length
 
     def draft_counts(self) -> dict[str, DraftCounts]:
         return self.engine.stats().draft_counts

@@ -29,7 +29,7 @@ from specframe.models.base import CausalModel
 from specframe.models.registry import load_model
 from specframe.scheduler.scheduler import Scheduler
 from specframe.spec_decode.cascade import SpecComponents, build_spec_components
-from specframe.spec_decode.draft_length import AdaptiveLength, FixedLength
+from specframe.spec_decode.draft_length import AdaptiveLength, DraftLengthPolicy, FixedLength
 from specframe.spec_decode.request_drafts import (
     CPU_ROW_COSTS,
     GPU_ROW_COSTS,
@@ -184,13 +184,20 @@ def _build(
         kv_capacity=pages.capacity,
         clock=platform.clock,
     )
-    draft_length = FixedLength(max_drafts, max_nodes)
+    draft_length: DraftLengthPolicy = FixedLength(max_drafts, max_nodes)
     if is_adaptive:
         free_rows = _FREE_GPU_ROWS if target.device.type == "cuda" else 0
         draft_length = AdaptiveLength(max_drafts, max_nodes, free_rows=free_rows, max_rows=budget)
     kv_tokens = pages.capacity
+    input_processor = InputProcessor(
+        checkpoint,
+        min(target.max_model_len, kv_tokens),
+        tool_call_parser=settings.tool_call_parser,
+        reasoning_parser=settings.reasoning_parser,
+        seed=settings.seed,
+    )
     engine = Engine(
-        input_processor=InputProcessor(checkpoint, min(target.max_model_len, kv_tokens)),
+        input_processor=input_processor,
         scheduler=Scheduler(
             pages,
             snapshots=caches.snapshots,

@@ -6,7 +6,6 @@ from specframe.engine.request import EngineRequest
 from specframe.scheduler.output import SchedulerOutput
 from specframe.scheduler.request import Allocation
 from specframe.spec_decode.cpu_drafters import CpuDrafter, CpuDrafts, propose_on_cpu
-from specframe.spec_decode.draft_length import Choice
 from specframe.spec_decode.request_drafts import (
     NO_REQUEST_DRAFTS,
     RequestDraftPlan,
@@ -17,7 +16,7 @@ from specframe.spec_decode.trees import DraftSize
 
 def plan_request_drafts(
     planner: RequestDraftPlanner,
-    choice: Choice,
+    cascade_size: DraftSize,
     *,
     requests: Mapping[int, EngineRequest],
     running: Mapping[int, Allocation],
@@ -25,7 +24,7 @@ def plan_request_drafts(
 ) -> RequestDraftPlan:
     """For the next step. `requests` are those that have a prediction or a grammar."""
     decoding = [key for key, allocation in running.items() if not allocation.is_prefilling]
-    max_length = max(planner.max_length(len(decoding)), choice.k)
+    max_length = max(planner.max_length(len(decoding)), cascade_size.depth)
     drafts = {
         key: draft
         for key in decoding
@@ -34,7 +33,7 @@ def plan_request_drafts(
     if not drafts:
         return NO_REQUEST_DRAFTS
     return planner.plan(
-        drafts, batch_size=len(decoding), choice=choice, stalls_overlap=stalls_overlap
+        drafts, batch_size=len(decoding), cascade_size=cascade_size, stalls_overlap=stalls_overlap
     )
 
 

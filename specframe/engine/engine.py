@@ -1,7 +1,8 @@
 """The engine. Callers use `add`, `step`, `abort` and `stats`, mostly through an `EngineLoop`."""
 
+import copy
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -22,7 +23,7 @@ from specframe.executor.timing import Clock, PhaseTimer
 from specframe.scheduler.output import SchedulerOutput
 from specframe.scheduler.scheduler import Scheduler
 from specframe.spec_decode.cascade import RequestEvent, SpecComponents
-from specframe.spec_decode.draft_length import Choice, FixedLength
+from specframe.spec_decode.draft_length import DraftLengthPolicy
 from specframe.spec_decode.metrics import SpecDecodeStats
 from specframe.spec_decode.request_drafts import (
     NO_REQUEST_DRAFTS,
@@ -42,7 +43,7 @@ class Engine:
         scheduler: Scheduler,
         runner: ModelRunner,
         spec: SpecComponents,
-        draft_length: FixedLength,
+        draft_length: DraftLengthPolicy,
         planner: RequestDraftPlanner,
         clock: Clock,
     ) -> None:
@@ -120,20 +121,37 @@ class Engine:
         finally:
             self.runner.time_phases(False)
 
+    @contextmanager
+    def without_learning(self) -> Iterator[None]:
+        """The draft length policy forgets the steps in this block."""
+        policy = self.draft_length
+        self.draft_length = copy.deepcopy(policy)
+        try:
+            yield
+        finally:
+            self.draft_length = policy
+
+    def on_rank_failure(self, callback: Callable[[str], object]) -> None:
+        """Call back with the cause, on any thread, if another tensor-parallel rank ends."""
+        self.runner.on_rank_failure(callback)
+
     def _step(self) -> list[EngineRequest]:
-        choice = self.draft_length.choose(len(self.scheduler.running))
+        size, decodes_only = self.draft_length.choose(len(self.scheduler.running))
+        runs_cascade = size.depth > 0
         # CPU drafts and token masks follow each request's latest tokens, so they rule out overlap.
-        drafts_on_cpu = bool(choice.k and self.spec.cpu_drafters)
+        drafts_on_cpu = runs_cascade and bool(self.spec.cpu_drafters)
         updated = self._process_outputs(leave_in_flight=0) if drafts_on_cpu else []
-        plan = self._plan_request_drafts(choice, drafts_on_cpu=drafts_on_cpu)
+        plan = self._plan_request_drafts(size, drafts_on_cpu=drafts_on_cpu)
         if plan.drafts and self._in_flight:  # promising on older tokens, and so worth the wait
             updated = self._process_outputs(leave_in_flight=0)
-            plan = self._plan_request_drafts(choice, drafts_on_cpu=drafts_on_cpu)
+            plan = self._plan_request_drafts(size, drafts_on_cpu=drafts_on_cpu)
+        if plan.drafts:
+            size = DraftSize.chain(plan.length)
+            decodes_only = False
 
         started = self._clock()
-        size = Choice(k=plan.length) if plan.drafts else choice
         scheduled = self.scheduler.schedule(
-            size.k, num_nodes=size.num_nodes, decodes_only=size.decodes_only
+            size.depth, num_nodes=size.num_nodes, decodes_only=decodes_only
         )
         if scheduled.decode_ids:
             granted = DraftSize(num_nodes=scheduled.num_nodes, depth=scheduled.num_drafts)
@@ -141,7 +159,7 @@ class Engine:
         self._update_batch(scheduled)
         batches = self.runner.split(scheduled)
         for batch in batches:
-            self._launch(batch, plan, runs_cascade=choice.k > 0)
+            self._launch(batch, plan, runs_cascade=runs_cascade)
         self.scheduler.num_deferred_steps = self.runner.num_deferred_steps
 
         if not self.overlap or drafts_on_cpu or plan.drafts or self._needs_masks():
@@ -151,12 +169,12 @@ class Engine:
             self._in_flight[-len(batches)].overlapped_seconds = seconds
         return updated + self._process_outputs(leave_in_flight=len(batches))
 
-    def _plan_request_drafts(self, choice: Choice, *, drafts_on_cpu: bool) -> RequestDraftPlan:
+    def _plan_request_drafts(self, size: DraftSize, *, drafts_on_cpu: bool) -> RequestDraftPlan:
         if not self._self_drafting:
             return NO_REQUEST_DRAFTS
         return plan_request_drafts(
             self._planner,
-            choice,
+            size,
             requests=self._self_drafting,
             running=self.scheduler.running,
             stalls_overlap=self.overlap and not (drafts_on_cpu or self._needs_masks()),

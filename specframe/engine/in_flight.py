@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from specframe.executor.async_output import AsyncOutput, SampledTokens
 from specframe.scheduler.output import SchedulerOutput
 from specframe.scheduler.request import Allocation
-from specframe.spec_decode.draft_length import FixedLength, length_for_cpu_drafts
+from specframe.spec_decode.draft_length import DraftLengthPolicy, length_for_cpu_drafts
 
 
 @dataclass(kw_only=True)
@@ -21,7 +21,7 @@ class InFlightStep:
 
     def record_cost(
         self,
-        draft_length: FixedLength,
+        draft_length: DraftLengthPolicy,
         delivered: Sequence[SampledTokens],
         *,
         output_seconds: float,

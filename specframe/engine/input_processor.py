@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from specframe.config.settings import Settings
 from specframe.core.chat_options import ChatOptions
 from specframe.core.sampling_params import SamplingParams, choice_seed, constraints, kernel_request
 from specframe.engine.chat_renderer import ChatRenderer
@@ -37,26 +36,28 @@ class EncodedPrompt:
 
 
 class InputProcessor:
-    def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        max_model_len: int,
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        seed: int | None = None,
+    ) -> None:
         self.checkpoint = checkpoint
         self.max_model_len = max_model_len
         self.tokenization = Tokenization(checkpoint)
-        self.renderer = ChatRenderer(checkpoint=checkpoint)
+        self.renderer = ChatRenderer(
+            checkpoint=checkpoint,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
+        )
         self._grammars = RequestGrammars(checkpoint, self.tokenization)
-        self._seeds: random.Random = random.SystemRandom()
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._request_ids = itertools.count()
         # A batch's prompts often share their sampling parameters.
         self._predicted_text = functools.lru_cache(maxsize=1)(self._encode_prediction)
-
-    def configure(self, settings: Settings) -> None:
-        """Take the settings that concern a user's requests. `bench` and `check` make their own."""
-        self.renderer = ChatRenderer(
-            checkpoint=self.checkpoint,
-            tool_call_parser=settings.tool_call_parser,
-            reasoning_parser=settings.reasoning_parser,
-        )
-        if settings.seed is not None:
-            self._seeds = random.Random(settings.seed)
 
     def process(self, prompt: object, params: SamplingParams, *, is_chat: bool) -> EngineRequest:
         """The request of a prompt with one choice and no chat options."""

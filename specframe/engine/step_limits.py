@@ -2,13 +2,13 @@
 
 from specframe.executor.padding_steps import StepLimits
 from specframe.scheduler.scheduler import Scheduler
-from specframe.spec_decode.draft_length import FixedLength, graph_lengths
+from specframe.spec_decode.draft_length import DraftLengthPolicy, graph_lengths
 from specframe.spec_decode.request_drafts import RequestDraftPlanner
 from specframe.spec_decode.trees import DraftSize
 
 
 def step_limits(
-    scheduler: Scheduler, draft_length: FixedLength, planner: RequestDraftPlanner
+    scheduler: Scheduler, draft_length: DraftLengthPolicy, planner: RequestDraftPlanner
 ) -> StepLimits:
     cascade_sizes = {}
     request_draft_sizes = {}

@@ -152,6 +152,9 @@ class ModelRunner:
     def notify(self, event: RequestEvent, request: RequestInfo) -> None:
         self._spec.notify(event, request, with_cpu_drafters=self._mapping.rank == 0)
 
+    def on_rank_failure(self, callback: Callable[[str], object]) -> None:
+        """A runner that is alone has no other rank."""
+
     def time_phases(self, is_on: bool) -> None:
         self.timer = PhaseTimer(self.batch.device, self._clock) if is_on else None
 

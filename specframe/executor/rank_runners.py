@@ -6,7 +6,7 @@ Each call carries plain data, from which every rank works out the same shapes an
 import contextlib
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,9 @@ class LeadingRunner(ModelRunner):
     def execute(self, step: PreparedStep) -> AsyncOutput:
         with self._together("execute"):
             return super().execute(step)
+
+    def on_rank_failure(self, callback: Callable[[str], object]) -> None:
+        self.leader.ended.add_done_callback(lambda ended: callback(str(ended.result())))
 
     def wait_for(self, output: AsyncOutput) -> None:
         super().wait_for(output)

@@ -17,7 +17,7 @@ class StepLauncher:
     def __init__(
         self, step: DeviceStep, graphs: GraphCache | None, cpu_drafts: Drafts | None
     ) -> None:
-        self.shape = step.shape
+        self.shape = step.shape  # as planned: on the CPU, a step may shrink to its drafts
         self.state = StepState(drafts=cpu_drafts)
         self.phases: list[Phase] = ["verify"]  # those that have work to do
         if step.shape.drafts_on_device or step.shape.num_nodes:  # trees are merged there

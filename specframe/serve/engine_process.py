@@ -24,11 +24,10 @@ from specframe.engine.request import EngineRequest
 from specframe.engine.start import start_engine
 from specframe.engine.warm_up import warm_up
 from specframe.errors import SpecframeError, first_line
-from specframe.executor.rank_runners import LeadingRunner
 from specframe.logs import log, log_to_stderr
 from specframe.serve import tokenizer_service
 from specframe.serve.choice import Choice
-from specframe.serve.errors import bad_request
+from specframe.serve.errors import api_error_for
 from specframe.serve.logprobs import LogprobsDecoder
 from specframe.serve.messages import (
     AbortRequest,
@@ -101,7 +100,7 @@ class _EngineServer:
         try:
             requests = self._build_requests(message)
         except Exception as error:
-            refusal = bad_request(error, message.field_names)
+            refusal = api_error_for(error, message.field_names)
             admission = Admission(request_id=message.request_id, refusal=refusal)
             return _PreparedRequest(admission=admission, choices=[])
         admission = Admission(
@@ -229,12 +228,9 @@ def main(connection: Connection) -> None:
         settings = load_settings(config_path, arguments)
         engine = start_engine(settings.engine, resolve_cascade(settings, None))
         engine.input_processor.checkpoint.require_tokenizer("serving")
-        engine.input_processor.configure(settings.engine)
         warm_up(engine, max_logprobs=MAX_TOP_LOGPROBS)
         server = _EngineServer(engine, connection, inbox)
-        if isinstance(engine.runner, LeadingRunner):  # an idle server must notice a dead rank too
-            ended = engine.runner.leader.ended
-            ended.add_done_callback(lambda _: inbox.put(EngineDied(cause=str(ended.result()))))
+        engine.on_rank_failure(lambda cause: inbox.put(EngineDied(cause=cause)))  # when idle too
         gc.collect()
         gc.freeze()  # or a full collection would walk all of torch and transformers
         threading.Thread(target=server.prepare_forever, args=(received,), daemon=True).start()

@@ -26,7 +26,7 @@ class ApiError(Exception):
         }
 
 
-def bad_request(error: Exception, field_names: Mapping[str, str]) -> ApiError:
+def api_error_for(error: Exception, field_names: Mapping[str, str]) -> ApiError:
     """A 400 for what the engine refuses, and a 500 for any other exception.
 
     `field_names` are the body's for the engine's names.

@@ -12,7 +12,7 @@ from specframe.core.sampling_params import SamplingParams
 from specframe.errors import SpecframeError
 from specframe.serve import options as limits
 from specframe.serve.chat_fields import ChatFields
-from specframe.serve.errors import ApiError, bad_request
+from specframe.serve.errors import ApiError, api_error_for
 from specframe.serve.messages import AddRequest
 from specframe.serve.strict_body import (
     Body,
@@ -112,7 +112,7 @@ class RequestBody(_SamplingFields):  # type: ignore[misc]
             prompts = self._prompts(max_model_len)
             chat = self._chat()
         except SpecframeError as error:
-            raise bad_request(error, self._field_names()) from None
+            raise api_error_for(error, self._field_names()) from None
         if len(prompts) * self.n > limits.MAX_CHOICES:
             raise ApiError(400, f"prompts times n must be at most {limits.MAX_CHOICES}", "n")
         return AddRequest(

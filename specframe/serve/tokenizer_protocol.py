@@ -6,7 +6,7 @@ from typing import Any
 from specframe.errors import SpecframeError
 from specframe.serve import options as limits
 from specframe.serve.chat_fields import ChatFields
-from specframe.serve.errors import ApiError, bad_request
+from specframe.serve.errors import ApiError, api_error_for
 from specframe.serve.messages import DetokenizeRequest, TokenizeRequest
 from specframe.serve.strict_body import Body, check_count, check_prompt_length, is_token_ids
 
@@ -26,7 +26,7 @@ class _TokenizeTextBody(TokenizeBody):
         try:
             check_prompt_length(len(self.prompt), max_model_len)
         except SpecframeError as error:
-            raise bad_request(error, {}) from None
+            raise api_error_for(error, {}) from None
         return TokenizeRequest(
             prompt=self.prompt,
             chat=None,
@@ -47,7 +47,7 @@ class _TokenizeChatBody(TokenizeBody, ChatFields):
                 with_token_strs=self.return_token_strs,
             )
         except SpecframeError as error:
-            raise bad_request(error, {"prompt": "messages"}) from None
+            raise api_error_for(error, {"prompt": "messages"}) from None
 
 
 def parse_tokenize_body(values: dict[str, Any]) -> TokenizeBody:

@@ -4,7 +4,7 @@ from typing import Any
 
 from specframe.engine.input_processor import InputProcessor
 from specframe.errors import SpecframeError
-from specframe.serve.errors import bad_request
+from specframe.serve.errors import api_error_for
 from specframe.serve.messages import (
     DetokenizeRequest,
     TokenizeRequest,
@@ -21,7 +21,7 @@ def answer(processor: InputProcessor, request: TokenizerRequest) -> TokenizerRep
             body = _detokenize(processor, request)
     except Exception as error:
         is_chat = isinstance(request, TokenizeRequest) and request.chat is not None
-        refusal = bad_request(error, {"prompt": "messages"} if is_chat else {})
+        refusal = api_error_for(error, {"prompt": "messages"} if is_chat else {})
         return TokenizerReply(request_id=request.request_id, result=refusal)
     return TokenizerReply(request_id=request.request_id, result=body)
 

@@ -1,6 +1,7 @@
 """Choosing the size of the drafts: the chain or tree that gives the most tokens a second."""
 
 import math
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -50,23 +51,19 @@ def length_for_cpu_drafts(
     return verified or min(scheduled, has_cost)
 
 
-class Choice(NamedTuple):
-    k: int  # the length of a chain, or the depth of a tree
+class SizeChoice(NamedTuple):
+    size: DraftSize
     # The step must be timed, so prefills should wait: under load, no step is ever free of them.
     decodes_only: bool = False
-    num_nodes: int = 0  # of a tree
 
 
-class FixedLength:
-    def __init__(self, max_drafts: int, max_nodes: int = 0) -> None:
-        self._largest = DraftSize(num_nodes=max_nodes, depth=max_drafts)
-
+class DraftLengthPolicy:
+    @abstractmethod
     def sizes(self, batch_size: int) -> list[DraftSize]:
         """All that it may choose for such a batch."""
-        return [self._largest]
 
-    def choose(self, batch_size: int) -> Choice:
-        return _choice(self._largest)
+    @abstractmethod
+    def choose(self, batch_size: int) -> SizeChoice: ...
 
     def add_requests(self, count: int) -> None:
         """Learn that `count` requests were admitted."""
@@ -80,11 +77,18 @@ class FixedLength:
         """Learn from a step that verified trees of at most `size`."""
 
 
-def _choice(size: DraftSize, *, decodes_only: bool = False) -> Choice:
-    return Choice(k=size.depth, decodes_only=decodes_only, num_nodes=size.num_nodes)
+class FixedLength(DraftLengthPolicy):
+    def __init__(self, max_drafts: int, max_nodes: int = 0) -> None:
+        self._size = DraftSize(num_nodes=max_nodes, depth=max_drafts)
+
+    def sizes(self, batch_size: int) -> list[DraftSize]:
+        return [self._size]
+
+    def choose(self, batch_size: int) -> SizeChoice:
+        return SizeChoice(self._size)
 
 
-class AdaptiveLength(FixedLength):
+class AdaptiveLength(DraftLengthPolicy):
     """Starts at the full length, and tries the other sizes now and then to see them change."""
 
     def __init__(
@@ -111,9 +115,9 @@ class AdaptiveLength(FixedLength):
     def add_requests(self, count: int) -> None:
         self._num_new_requests += count
 
-    def choose(self, batch_size: int) -> Choice:
+    def choose(self, batch_size: int) -> SizeChoice:
         if not batch_size:
-            return _choice(self._chains[-1])
+            return SizeChoice(self._chains[-1])
         costs = self._costs_at(batch_size)
         speeds = self._speeds(batch_size, costs)
         sizes = self._sizes_worth_trying(batch_size, speeds)
@@ -124,10 +128,10 @@ class AdaptiveLength(FixedLength):
         longest_timed = max((size for size in speeds if not size.num_nodes), default=None)
         best = self._chains[-1] if fastest == longest_timed else fastest
         if self._should_probe(batch_size, costs, is_off=best == _NO_DRAFTS):
-            return _choice(self._chains[1], decodes_only=True)
+            return SizeChoice(self._chains[1], decodes_only=True)
         costs.steps_to_trial -= 1
         if costs.steps_to_trial > 0:
-            return _choice(best, decodes_only=costs.steps_to_trial <= 2)
+            return SizeChoice(best, decodes_only=costs.steps_to_trial <= 2)
 
         others = [size for size in sizes if size != best]
         untried = [size for size in others if size not in speeds and size not in costs.tried]
@@ -143,7 +147,7 @@ class AdaptiveLength(FixedLength):
             wasted_steps = (1 - speeds[timed] / speeds[fastest]) * relative_cost
             pause = math.ceil(wasted_steps / _TRIAL_TIME_SHARE)
             costs.steps_to_trial = max(costs.steps_to_trial, pause)
-        return _choice(trial, decodes_only=True)
+        return SizeChoice(trial, decodes_only=True)
 
     def record(self, batch_size: int, k: int, seconds: float, accepted: Sequence[int]) -> None:
         self._costs_at(batch_size).record(batch_size, DraftSize.chain(k), seconds)

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from specframe.spec_decode.cpu_drafters import CpuDraft
-from specframe.spec_decode.draft_length import Choice, graph_lengths
+from specframe.spec_decode.draft_length import graph_lengths
+from specframe.spec_decode.trees import DraftSize
 
 MAX_REQUEST_DRAFTS = 31  # with the last token, they fill a GEMM's tile of rows
 MAX_REQUEST_DRAFT_ROWS = 320  # of a padded batch, which bounds its logits
@@ -93,17 +94,18 @@ class RequestDraftPlanner:
         drafts: Mapping[int, RequestDraft],
         *,
         batch_size: int,
-        choice: Choice,
+        cascade_size: DraftSize,
         stalls_overlap: bool,
     ) -> RequestDraftPlan:
         """The chain length with the most tokens for its cost, and the drafts worth their place.
 
-        It has no drafts unless that is clearly faster than `choice`, the cascade's own step.
+        It has no drafts unless that is clearly faster than the cascade's own step.
         """
+        depth = cascade_size.depth
         # Until the cascade has had its turn, it is taken to get half of its drafts accepted.
-        history = self._cascade_accepted or [choice.k / 2]
-        baseline = min(sum(history) / len(history), choice.k)
-        max_length = max(self.max_length(batch_size), choice.k)
+        history = self._cascade_accepted or [depth / 2]
+        baseline = min(sum(history) / len(history), depth)
+        max_length = max(self.max_length(batch_size), depth)
         expected = {key: draft.expected_accepted(max_length) for key, draft in drafts.items()}
 
         def speed(length: int) -> float:
@@ -112,9 +114,9 @@ class RequestDraftPlanner:
             return num_tokens / self._costs.of(batch_size * (1 + length))
 
         # Of equal lengths the longest wins, so that a small batch on a GPU needs one graph only.
-        lengths = [length for length in reversed(self._lengths) if choice.k < length <= max_length]
-        length = max([*lengths, choice.k], key=speed)
-        cascade_rows = batch_size * (1 + (choice.num_nodes or choice.k))
+        lengths = [length for length in reversed(self._lengths) if depth < length <= max_length]
+        length = max([*lengths, depth], key=speed)
+        cascade_rows = batch_size * (1 + (cascade_size.num_nodes or depth))
         cascade_speed = batch_size * (1 + baseline) / self._costs.of(cascade_rows)
         min_speedup = _MIN_SPEEDUP_WITHOUT_OVERLAP if stalls_overlap else _MIN_SPEEDUP
         if speed(length) < min_speedup * cascade_speed:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from specframe.spec_decode.draft_length import Choice, FixedLength
+from specframe.spec_decode.draft_length import DraftLengthPolicy, SizeChoice
+from specframe.spec_decode.trees import DraftSize
 from specframe.testing.cases import Case
 from specframe.testing.correctness import NotApplicable
 from specframe.testing.harness import DraftRecords, Harness
@@ -44,21 +45,23 @@ def ignores_pauses(harness: Harness, case: Case) -> str | None:
     records: DraftRecords = {}
     for alone in _each_alone(case):
         tested = harness.start(harness.config_with(adaptive=True))
-        largest = tested.engine.spec.largest_tree
-        on = Choice(largest.depth, num_nodes=largest.num_nodes)
-        off = Choice(0)
+        on = tested.engine.spec.largest_tree
+        off = DraftSize.chain(0)
         tested.engine.draft_length = _ScriptedLength([on, on, off, on, off, off, off])
         records |= tested.record(alone)
     return _compare(harness, case, records, "after steps without drafts")
 
 
-class _ScriptedLength(FixedLength):
-    def __init__(self, script: Sequence[Choice]) -> None:
-        super().__init__(max(choice.k for choice in script))
+class _ScriptedLength(DraftLengthPolicy):
+    def __init__(self, script: Sequence[DraftSize]) -> None:
+        self._sizes = sorted(set(script))
         self._script = itertools.cycle(script)
 
-    def choose(self, batch_size: int) -> Choice:
-        return next(self._script)
+    def sizes(self, batch_size: int) -> list[DraftSize]:
+        return self._sizes
+
+    def choose(self, batch_size: int) -> SizeChoice:
+        return SizeChoice(next(self._script))
 
 
 def _each_alone(case: Case) -> list[Case]:

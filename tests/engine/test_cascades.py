@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from specframe import LLM, SamplingParams, SpecframeError
-from specframe.spec_decode.draft_length import Choice
 from support.drafters import Oracle, Scripted
 from support.graphs import WITH_GRAPHS
 from support.heads import NARROW, PROMPTS, drafting_checker, record_rounds, save_untrained_head
 from support.models import assert_all_pages_free, ids, tiny_llm
+from support.policy import choose_lengths
 
 LONG = replace(NARROW, max_tokens=60)
 FIXED = {"num_speculative_tokens": 3, "adaptive": False}
@@ -103,7 +103,7 @@ def test_an_overruled_key_is_reported(tiny, caplog):
 
 def switched(llm, lengths):
     upcoming = itertools.cycle(lengths)
-    llm._engine.draft_length.choose = lambda requests: Choice(next(upcoming))
+    choose_lengths(llm._engine, lambda: next(upcoming))
     return llm
 
 

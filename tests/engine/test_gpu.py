@@ -8,9 +8,9 @@ import torch
 
 from specframe import Drafter, SamplingParams, SplitWorker
 from specframe.registry import defaults
-from specframe.spec_decode.draft_length import Choice
 from support.drafters import Oracle, TreeOracle
 from support.models import assert_all_pages_free, ids, random_prompts, save_tiny_model, tiny_llm
+from support.policy import choose_lengths
 
 pytestmark = pytest.mark.gpu
 
@@ -99,7 +99,7 @@ def test_a_drafter_that_was_off_catches_up_inside_graphs(tiny):
     speculative = {"method": "draft_target", "model": tiny, "adaptive": True}
     llm = tiny_llm(tiny, speculative=speculative, **ON_GPU)
     lengths = itertools.cycle([4, 0, 4, 0, 0, 0, 2, *[0] * 18])
-    llm._engine.draft_length.choose = lambda requests: Choice(next(lengths))
+    choose_lengths(llm._engine, lambda: next(lengths))
     for output in llm.generate(PROMPTS * 6, BASE):
         assert output.stats.accepted == output.stats.drafted > 0
 

@@ -13,6 +13,7 @@ from support.graphs import WITH_GRAPHS
 from support.heads import NARROW, drafting_checker, record_rounds, save_untrained_head
 from support.hybrids import HYBRIDS, hybrid_model, save_hybrid
 from support.models import VOCAB, assert_all_pages_free, count_rows, ids, random_prompts, tiny_llm
+from support.policy import choose_lengths
 
 PROMPTS = random_prompts([23, 1, 9, 14])
 HISTORY, QUESTION, OTHER = random_prompts([41, 6, 11], seed=1)
@@ -120,8 +121,7 @@ def test_a_recurrent_draft_model_is_rolled_back(hybrid, tiny, adaptive):
     llm = tiny_llm(tiny, k=3, speculative=speculative | {"adaptive": adaptive}, **ENGINES[1])
     if adaptive:
         lengths = iter([3, 0, 0, 0, 2, 0, 1] * 99)
-        choice = llm._engine.draft_length.choose(0)
-        llm._engine.draft_length.choose = lambda _: choice._replace(k=next(lengths))
+        choose_lengths(llm._engine, lambda: next(lengths))
     outputs, rounds = record_rounds(llm, PROMPTS[:3], NARROW)
     assert 0 < sum(x.stats.accepted for x in outputs) < sum(x.stats.drafted for x in outputs)
     drafting_checker(tiny, speculative)(rounds)

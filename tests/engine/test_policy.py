@@ -12,7 +12,7 @@ from specframe.spec_decode.trees import DraftSize, VerifiedTree
 def simulate(policy, requests, accuracy, cost_per_draft, steps=1500):
     generator, chosen = random.Random(0), []
     for step in range(steps):
-        k = policy.choose(requests).k
+        k = policy.choose(requests).size.depth
         accepted = [
             next((n for n in range(k) if generator.random() >= accuracy), k)
             for _ in range(requests)
@@ -40,7 +40,7 @@ def test_it_turns_off_under_load_and_comes_back():
 def test_a_draining_batch_does_not_probe_at_every_size():
     policy = AdaptiveLength(4)
     simulate(policy, 64, 0.0, 0.2)
-    assert {policy.choose(requests).k for requests in (32, 16, 8, 4, 2, 1)} == {0}
+    assert {policy.choose(requests).size.depth for requests in (32, 16, 8, 4, 2, 1)} == {0}
 
 
 def test_it_comes_back_when_the_drafter_improves():
@@ -54,7 +54,7 @@ def test_a_large_batch_is_followed_within_a_few_steps():
     assert simulate(policy, 200, 0.9, 0.2, steps=200).most_common(1)[0][0] == 4
     for _ in range(6):
         policy.record(200, 4, 1.8 * 2, [0] * 200)
-    assert Counter(policy.choose(200).k for _ in range(3)).most_common(1)[0][0] == 0
+    assert Counter(policy.choose(200).size.depth for _ in range(3)).most_common(1)[0][0] == 0
 
 
 def test_a_lucky_timing_does_not_turn_a_useless_drafter_on():
@@ -75,7 +75,7 @@ def test_a_bad_stretch_at_late_positions_is_forgotten_without_a_trial():
 def test_a_trial_that_slows_the_next_step_does_not_make_drafting_look_cheap():
     policy, last, trials = AdaptiveLength(4), 0, 0
     for step in range(6000):
-        k = policy.choose(1).k
+        k = policy.choose(1).size.depth
         policy.record(1, k, 1.5 if k else 1.4 if last else 1.0, [0])
         last, trials = k, trials + (k > 0 and step >= 1000)
     assert 0 < trials < 50
@@ -96,7 +96,7 @@ def test_short_requests_do_not_keep_a_useless_drafter_on(cost_per_draft):
     seconds = 0
     for step in range(6000):
         policy.add_requests(step % 8 == 0)
-        k = policy.choose(1).k
+        k = policy.choose(1).size.depth
         policy.record(1, k, 1 + cost_per_draft * k, [0])
         seconds += 1 + cost_per_draft * k
     assert seconds < 6000 * 1.04
@@ -121,8 +121,7 @@ def simulate_trees(policy, requests, cost_per_row, first_choice=0.6, other_choic
     chosen = Counter()
     tokens = seconds = 0
     for _ in range(steps):
-        choice = policy.choose(requests)
-        size = DraftSize(num_nodes=choice.num_nodes, depth=choice.k)
+        size = policy.choose(requests).size
         trees = [draw_tree(generator, size, first_choice, other_choice) for _ in range(requests)]
         cost = 1 + 0.03 * size.depth + cost_per_row * requests * max(size)
         if size.num_nodes:

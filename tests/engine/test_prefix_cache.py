@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from specframe import Drafter, Drafts
-from specframe.spec_decode.draft_length import Choice
 from support.heads import NARROW, record_rounds, save_untrained_head
 from support.models import assert_all_pages_free, count_rows, ids, random_prompts, tiny_llm
+from support.policy import choose_lengths
 
 HISTORY, QUESTION, OTHER = random_prompts([41, 6, 30])
 
@@ -53,9 +53,9 @@ def test_drafts_after_a_hit_equal_a_cold_runs(tiny, tmp_path, method, shared):
 def test_pages_that_a_resting_drafter_has_not_filled_stay_out(tiny):
     speculative = {"method": "draft_target", "model": tiny, "adaptive": True}
     llm = tiny_llm(tiny, speculative=speculative, page_size=2)
-    llm._engine.draft_length.choose = lambda requests: Choice(0)
+    choose_lengths(llm._engine, lambda: 0)
     second_turn = HISTORY + llm.generate([HISTORY], NARROW)[0].token_ids + QUESTION
-    llm._engine.draft_length.choose = lambda requests: Choice(4)
+    choose_lengths(llm._engine, lambda: 4)
     (output,) = llm.generate([second_turn], replace(NARROW, temperature=0, logit_bias=None))
     assert output.stats.accepted == output.stats.drafted > 0
 

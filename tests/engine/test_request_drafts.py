@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from specframe import Drafter, Drafts, DraftTree, SamplingParams
-from specframe.spec_decode.draft_length import Choice
 from specframe.spec_decode.prediction import PredictedText, Prediction
 from specframe.spec_decode.request_drafts import (
     CPU_ROW_COSTS,
@@ -17,6 +16,7 @@ from specframe.spec_decode.request_drafts import (
     MAX_REQUEST_DRAFT_ROWS,
     RequestDraftPlanner,
 )
+from specframe.spec_decode.trees import DraftSize
 from support.drafters import Oracle, Scripted
 from support.graphs import WITH_GRAPHS
 from support.heads import NARROW, drafting_checker, record_rounds, save_untrained_head
@@ -120,7 +120,9 @@ def test_an_unrelated_prediction_is_seldom_drafted(costs):
     for token in output:
         prediction.advance(token)
         if draft := prediction.draft(31):
-            plan = planner.plan({0: draft}, batch_size=1, choice=Choice(0), stalls_overlap=is_gpu)
+            plan = planner.plan(
+                {0: draft}, batch_size=1, cascade_size=DraftSize.chain(0), stalls_overlap=is_gpu
+            )
             num_matches += 1
             if plan.drafts:  # on a GPU it also ends the overlap, which costs half a step
                 wasted_steps += costs.of(1 + plan.length) / costs.of(1) - 1 + is_gpu / 2
@@ -136,7 +138,11 @@ def test_the_length_suits_the_whole_batch_and_must_beat_the_cascade():
 
     def length(num_drafts, batch_size, k=0, max_tokens=31):
         drafts = dict.fromkeys(range(num_drafts), prediction.draft(max_tokens))
-        options = {"batch_size": batch_size, "choice": Choice(k), "stalls_overlap": False}
+        options = {
+            "batch_size": batch_size,
+            "cascade_size": DraftSize.chain(k),
+            "stalls_overlap": False,
+        }
         return planner.plan(drafts, **options).length
 
     assert (length(1, 1), length(1, 64), length(64, 64), length(200, 200)) == (31, 0, 4, 0)

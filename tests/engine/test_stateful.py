@@ -13,11 +13,11 @@ from hypothesis.stateful import (
 )
 
 from specframe import SamplingParams
-from specframe.spec_decode.draft_length import Choice
 from support.drafters import Scripted
 from support.graphs import WITH_GRAPHS
 from support.heads import save_untrained_head
 from support.models import assert_all_pages_free, start_llm, tiny_llm
+from support.policy import choose_lengths
 
 LIMIT = 40
 PARAMS = st.builds(
@@ -77,7 +77,7 @@ def test_the_engine_as_a_state_machine(tiny, tmp_path, with_graphs):
             )
             self.engine, self.open, self.cascade = self.llm._engine, {}, cascade
             self.engine.overlap = overlap
-            self.engine.draft_length.choose = lambda requests: Choice(self.k)
+            choose_lengths(self.engine, lambda: self.k)
             self.k = 4 if cascade else 0
 
         @rule(prompt=PROMPTS, params=PARAMS)

@@ -13,7 +13,7 @@ import triton
 from specframe import Drafter, Drafts, SamplingParams
 from specframe.engine.loop import EngineLoop
 from specframe.engine.warm_up import warm_up
-from specframe.spec_decode.draft_length import Choice
+from specframe.spec_decode.draft_length import SizeChoice
 from specframe_kernels import token_logprobs
 from support.graphs import WITH_GRAPHS
 from support.models import (
@@ -24,6 +24,7 @@ from support.models import (
     save_tiny_model,
     tiny_llm,
 )
+from support.policy import choose_lengths
 
 BASE = SamplingParams(max_tokens=12, ignore_eos=True, seed=5)
 PARAMS = [
@@ -58,12 +59,7 @@ def mode_settings(mode, tiny):
 
 def try_every_draft_size(engine):
     sizes = itertools.cycle(engine.draft_length.sizes(1))
-
-    def choose(batch_size):
-        size = next(sizes)
-        return Choice(k=size.depth, num_nodes=size.num_nodes)
-
-    engine.draft_length.choose = choose
+    engine.draft_length.choose = lambda batch_size: SizeChoice(next(sizes))
 
 
 def run_traffic(llm, prompts):
@@ -119,7 +115,7 @@ def test_a_small_token_budget_cuts_the_drafts_to_sizes_that_have_graphs(tiny, ca
     settings = mode_settings("itself", tiny) | {"max_num_batched_tokens": 12}
     llm = tiny_llm(tiny, platform=WITH_GRAPHS, **settings)
     warm_up(llm._engine, max_logprobs=5)
-    llm._engine.draft_length.choose = lambda batch_size: Choice(k=3)
+    choose_lengths(llm._engine, lambda: 3)
     llm.generate(random_prompts([2] * 4), PARAMS[1])
     assert (0, 2) in llm._engine.draft_sizes
     assert "missed" not in caplog.text

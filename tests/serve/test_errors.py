@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from specframe.serve.errors import bad_request
+from specframe.serve.errors import api_error_for
 from support.servers import CHAT_ROUTE, COMPLETION_ROUTE
 
 PROMPTS = {
@@ -111,6 +111,6 @@ def test_a_long_prompt_is_a_context_error(server, length):
 
 
 def test_a_fault_of_our_own_is_a_500_and_is_logged(caplog):
-    error = bad_request(KeyError("x"), {})
+    error = api_error_for(KeyError("x"), {})
     assert (error.status, error.body["error"]["message"]) == (500, "KeyError: 'x'")
     assert "a request failed" in caplog.text
