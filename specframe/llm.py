@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ from specframe.engine.outputs import Output, Piece
 from specframe.engine.request import EngineRequest
 from specframe.engine.shared import SharedEngine
 from specframe.engine.start import start_engine
+from specframe.engine.token_origins import TracedPiece, trace_origins
 from specframe.errors import PromptError, SpecframeError
 from specframe.spec_decode.metrics import DraftCounts
 from specframe.spec_decode.resolve import resolve_cascade
@@ -198,6 +199,21 @@ class LLM:
             shows_progress=use_tqdm,
             token_text=self._engine.input_processor.tokenization.token_text,
         )
+
+
+def drafts_trees(llm: LLM) -> bool:
+    return llm._engine.spec.largest_tree.num_nodes > 0
+
+
+def stream_with_origins(
+    llm: LLM, prompt: Prompt | Conversation, params: SamplingParams
+) -> Iterator[TracedPiece]:
+    """For the command line. It is no method, so that it stays out of the public surface."""
+    request = llm._make_request(prompt, params, is_chat=_starts_with(prompt, Mapping))
+    detokenizer = llm._engine.input_processor.detokenizer(
+        request.token_ids, params, is_chat=request.is_chat
+    )
+    return trace_origins(llm._shared.stream(request), request, detokenizer)
 
 
 def _as_list(prompts: Any, part: type) -> list[object]:

@@ -10,14 +10,14 @@ from dataclasses import asdict, replace
 import typer
 from rich.console import Console
 
-from specframe.cli.draft_colours import coloured_texts, print_legend
+from specframe.cli.draft_colours import coloured, print_legend
 from specframe.cli.terminal import for_stdout
 from specframe.config.prompt_files import FilePrompt
 from specframe.core.sampling_params import SamplingParams
 from specframe.engine.batch_run import progress_bar
 from specframe.engine.outputs import Output
 from specframe.errors import SpecframeError
-from specframe.llm import LLM
+from specframe.llm import LLM, drafts_trees, stream_with_origins
 
 
 def print_stream(llm: LLM, prompt: FilePrompt, params: SamplingParams, as_json: bool) -> None:
@@ -40,16 +40,12 @@ def print_stream(llm: LLM, prompt: FilePrompt, params: SamplingParams, as_json: 
 def print_coloured(llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams) -> None:
     outputs = []
     started = time.perf_counter()
-    print_legend(has_trees=llm._engine.spec.largest_tree.num_nodes > 0)
+    print_legend(has_trees=drafts_trees(llm))
     for index, prompt in enumerate(prompts):
-        request = llm._make_request(prompt, params, is_chat=not isinstance(prompt, str))
-        detokenizer = llm._engine.input_processor.detokenizer(
-            request.token_ids, params, is_chat=request.is_chat
-        )
-        for text in coloured_texts(llm._shared.stream(request), request, detokenizer):
-            print(text, end="", flush=True)
-        assert request.output.result is not None
-        outputs.append(request.output.result)
+        for piece in stream_with_origins(llm, prompt, params):
+            print(coloured(piece), end="", flush=True)
+        assert piece.output is not None
+        outputs.append(piece.output)
         _print_output(index, replace(outputs[-1], text=""), as_json=False)
     _conclude(outputs, time.perf_counter() - started)
 

@@ -14,7 +14,8 @@ from specframe.distributed.leader import Leader
 from specframe.engine.caches import allocate_caches
 from specframe.engine.engine import Engine
 from specframe.engine.input_processor import InputProcessor
-from specframe.engine.target import ranks_per_device, resolve_target, token_budget
+from specframe.engine.ranks import ranks_per_device
+from specframe.engine.target import resolve_target, token_budget
 from specframe.errors import SpecframeError, first_line
 from specframe.executor.cuda_graphs import CudaGraphBackend, GraphBackend, GraphCache
 from specframe.executor.deferred_update import DeferredUpdate

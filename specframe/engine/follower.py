@@ -15,8 +15,9 @@ from specframe.distributed.follower import Follower
 from specframe.distributed.messages import Build, Call, Command
 from specframe.distributed.torchrun import connect_to_leader, find_launch
 from specframe.engine.build import LoadedTarget, build_engine
+from specframe.engine.ranks import with_group
 from specframe.engine.recipe import read_recipe
-from specframe.engine.target import resolve_target, with_group
+from specframe.engine.target import resolve_target
 from specframe.executor.rank_runners import FollowingRunner
 
 

@@ -10,8 +10,9 @@ from specframe.distributed.messages import Build
 from specframe.engine import follower
 from specframe.engine.build import LoadedTarget, Platform, build_engine
 from specframe.engine.engine import Engine
+from specframe.engine.ranks import with_group
 from specframe.engine.recipe import write_recipe
-from specframe.engine.target import resolve_target, with_group
+from specframe.engine.target import resolve_target
 from specframe.executor.rank_runners import LeadingRunner
 from specframe.spec_decode.resolve import ResolvedMode
 

@@ -12,6 +12,7 @@ from specframe.core.cache_spec import KVShape
 from specframe.core.garbage import paused_gc
 from specframe.errors import SpecframeError, first_line
 from specframe.logs import log
+from specframe.model_loader.hub import find_folder
 from specframe.model_loader.model_config import NUM_EXPERTS_KEYS, kv_shape_of
 from specframe.model_loader.overrides import unknown_keys, with_overrides
 from specframe.model_loader.weights import RandomWeights, Weights
@@ -53,10 +54,10 @@ class Checkpoint:
         self._revision = revision
         self._overrides = hf_overrides or {}
         self._tokenizer_name = tokenizer or self.name
-        self.folder = _find_folder(self.name, patterns, revision)
+        self.folder = find_folder(self.name, patterns, revision)
         self._tokenizer_folder = self.folder
         if self._tokenizer_name != self.name:
-            self._tokenizer_folder = _find_folder(self._tokenizer_name, patterns, kind="tokenizer")
+            self._tokenizer_folder = find_folder(self._tokenizer_name, patterns, kind="tokenizer")
             if not _has_tokenizer(self._tokenizer_folder):
                 raise SpecframeError(f"the tokenizer {tokenizer} lacks {_TOKENIZER_FILES[0]}")
         if revision is not None and Path(self.name).expanduser().is_dir():
@@ -184,7 +185,7 @@ class Checkpoint:
             files = [single]
             if index.exists():
                 files = sorted(set(read_json(index).get("weight_map", {}).values()))
-            folder = _find_folder(self.name, tuple(files), self._revision)
+            folder = find_folder(self.name, tuple(files), self._revision)
             if index.exists() or (folder / single).exists():
                 return Weights(self.name, [folder / file for file in files])
         self._refuse_if_gguf()
@@ -237,35 +238,3 @@ def _refuse_gguf(name: str) -> NoReturn:
 
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in _TOKENIZER_FILES)
-
-
-def _find_folder(
-    name: str, files: tuple[str, ...], revision: str | None = None, *, kind: str = "model"
-) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise SpecframeError(f"the {kind} {name} is not a folder")
-    return _download(name, files, revision, kind)
-
-
-@functools.cache
-def _download(name: str, files: tuple[str, ...], revision: str | None, kind: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        # Patterns match across folders, and a repository's subfolders hold other exports.
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=list(files), ignore_patterns="*/*"
-        )
-        return Path(folder)
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision}"
-    except errors.GatedRepoError:
-        cause = "it is gated: accept its terms on huggingface.co and run `hf auth login`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "it is neither a folder nor a model on the hub that you can read"
-    except Exception as error:
-        cause = f"it is not a folder, and the download failed: {first_line(error)}"
-    raise SpecframeError(f"cannot open the {kind} {name}: {cause}")

@@ -172,8 +172,8 @@ def _features_kernel(
     position = tile_first + tl.arange(0, ROWS)[:, None]
     is_run = (position >= begin) & (position < end)
     wanted = is_run & (channel < end_channel)
-    ring_rows = ()
-    window = ()  # the inputs under each tap
+    ring_rows: tl.tuple = ()
+    window: tl.tuple = ()  # the inputs under each tap
     for tap in tl.static_range(TAPS):
         source = position - (TAPS - 1) + tap
         ring_rows += (ring + (source + RING_LEN) % RING_LEN * WIDTH,)
