@@ -8,6 +8,9 @@ and `--engines` that are named must fit the card together.
 A step is the time for 66 tokens less that for 2, over 64. Its prompts are in the prefix cache, so
 that the whole batch decodes together. Random heads have no draft accepted, so there a step is a
 token too. A prefill is the time for a new prompt and 2 tokens.
+
+Our random routers spread the rows evenly over the experts. vLLM's may spread them less, which
+favours it. VLLM_MOE_ROUTING_SIMULATION_STRATEGY=uniform_random forces the spread, at some cost.
 """
 
 import argparse
@@ -42,8 +45,6 @@ VLLM_VARIABLES = {
     # These two would compile for minutes.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
-    # Random weights may send all rows to the same experts. Ours are made so that they do not.
-    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
 }
 
 
