@@ -36,8 +36,8 @@ def trace_origins(
             tokens = tokens[:-1]
         pairs = zip(origins, tokens, strict=False)
         texts = [(origin, detokenizer.add([token])) for origin, token in pairs]
-        if piece.output is not None:
-            texts.append(("not drafted", detokenizer.flush()))
+        if piece.output is not None and (rest := detokenizer.flush()):
+            texts.append(("not drafted", rest))
         yield TracedPiece(texts, piece.output)
 
 

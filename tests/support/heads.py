@@ -9,10 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
-from specframe import DraftBatch, SamplingParams
+from specframe import SamplingParams
 from specframe.config.settings import load_settings
 from specframe.engine.target import resolve_target
 from specframe.registry.discovery import find_plugin
+from specframe.spec_decode.draft_batch import ChainDraftBatch
 from specframe.testing import tiny
 from support.models import ids, random_prompts, tiny_llm
 
@@ -46,7 +47,7 @@ class Round:
 
 def record_rounds(llm, prompts, params):
     """The outputs, and each round by the tokens that it followed."""
-    rounds, sample = {}, DraftBatch.sample
+    rounds, sample = {}, ChainDraftBatch.sample
     sequences = llm._engine.runner.batch.token_table
 
     def recording(batch, logits, earlier=None, **options):
@@ -59,7 +60,7 @@ def record_rounds(llm, prompts, params):
             rounds[history].logits.append(logits[row].cpu().clone())
         return drafts
 
-    with mock.patch.object(DraftBatch, "sample", recording):
+    with mock.patch.object(ChainDraftBatch, "sample", recording):
         return llm.generate(prompts, params), rounds
 
 
