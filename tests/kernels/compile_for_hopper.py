@@ -262,11 +262,11 @@ def call_quantized_ops(arch):
     int4 = quantized(4, 4096, 1024, group_size=128)
     int4_with_zeros = quantized(4, 4096, 1024, group_size=32, has_zeros=True)
     gemm.gemm(rows[:64].half(), int4_with_zeros[0], None, gated=True)
+    gemm.gemm(rows[:1], int4[0], None)
     experts._grouped_gemm(rows[:1], fp8_by_block, integers(1, 2), None, gated=True)
     if arch == 90:
         gemm.gemm(rows[:1], fp8_by_channel[0], None, gated=True)
         gemm.gemm(rows, fp8_by_block[0], None)
-        gemm.gemm(rows[:1], int4[0], None)
         dequantization.dequantize(int4_with_zeros[0], torch.bfloat16)
         tiles = routing.ExpertTiles(experts=integers(4), pairs=integers(4, 64))
         experts._grouped_gemm(rows[:128], int4, integers(64, 2), tiles, gated=False)

@@ -17,10 +17,10 @@ from specframe_kernels.decoder.quantized_weight import QuantizedWeight, Weight
 from specframe_kernels.decoder.routing import ExpertTiles, Routes, sort_into_tiles
 from specframe_kernels.decoder.tiles import (
     Tiling,
+    fit_dequantized,
     fit_stages,
     store_outputs,
     weight_rows_of,
-    with_whole_tiles,
 )
 from specframe_kernels.launch import (
     Pointer,
@@ -100,7 +100,7 @@ def _grouped_gemm(
     bits = weight.bits if isinstance(weight, QuantizedWeight) else 16
     tiling = choose_tiling(height, num_tiles, bits, rows.device)
     if isinstance(weight, QuantizedWeight):
-        tiling = with_whole_tiles(tiling, rows.element_size())
+        tiling = fit_dequantized(tiling, rows.element_size())
     depth = tiling.depth(rows.element_size())
     out = rows.new_empty(num_pairs, outputs // 2 if gated else outputs)
     launch(
@@ -181,24 +181,25 @@ def _grouped_gemm_kernel(
         total = dot_rows(starts, is_pair, weights[:, None], inputs, INPUTS, IS_RAGGED)
     else:
         total = dot_quantized(
-            starts,
-            is_pair,
-            weight,
-            scales,
-            zeros,
-            scale_columns,
-            expert,
-            first_output,
-            outputs,
-            inputs,
-            BITS,
-            GROUP_SIZE,
-            OUTPUTS_PER_SCALE,
-            SPAN,
-            GATED,
-            OUTPUTS,
-            INPUTS,
-            IS_RAGGED,
+            rows=starts,
+            is_row=is_pair,
+            codes=weight,
+            scales=scales,
+            zeros=zeros,
+            scale_columns=scale_columns,
+            expert=expert,
+            first_output=first_output,
+            outputs=outputs,
+            inputs=inputs,
+            BITS=BITS,
+            GROUP_SIZE=GROUP_SIZE,
+            OUTPUTS_PER_SCALE=OUTPUTS_PER_SCALE,
+            SPAN=SPAN,
+            GATED=GATED,
+            OUTPUTS=OUTPUTS,
+            INPUTS=INPUTS,
+            IS_RAGGED=IS_RAGGED,
+            BAND_PER_WARP=False,
         )
     store_outputs(out, total, pair, is_pair, first_output, outputs, GATED)
 

@@ -14,13 +14,12 @@ from specframe_kernels.decoder.dense_tiling import choose_tiling
 from specframe_kernels.decoder.dequantization import weight_arguments
 from specframe_kernels.decoder.pointwise import silu_and_mul
 from specframe_kernels.decoder.quantized_dot import dot_quantized
-from specframe_kernels.decoder.quantized_prefetch import prefetch_tile
 from specframe_kernels.decoder.quantized_tiling import choose_quantized_tiling
 from specframe_kernels.decoder.quantized_weight import BAND_OUTPUTS, QuantizedWeight, Weight
 from specframe_kernels.decoder.tiles import (
+    fit_dequantized,
     store_outputs,
     weight_rows_of,
-    with_whole_tiles,
 )
 from specframe_kernels.launch import (
     Pointer,
@@ -33,7 +32,6 @@ from specframe_kernels.launch import (
 
 _ROW_TILES_PER_GROUP = tl.constexpr(8)  # neighbouring programs share rows and weights in L2
 _REFERENCE_SLAB_WEIGHTS = 2**19
-_PREFETCH_BYTES = 8 * 2**20  # of a quantised matrix, before the kernel's inputs are ready
 
 
 def gemm(
@@ -59,7 +57,7 @@ def gemm(
     out = rows.new_empty(num_rows, outputs // 2 if gated else outputs, dtype=dtype)
     if isinstance(weight, QuantizedWeight):
         tiling = choose_quantized_tiling(num_rows, outputs, weight.bits, rows.device)
-        tiling = with_whole_tiles(tiling, rows.element_size())
+        tiling = fit_dequantized(tiling, rows.element_size())
     else:
         tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
     depth = tiling.depth(rows.element_size())
@@ -71,7 +69,6 @@ def gemm(
         bias=bias,
         out=out,
         num_rows=num_rows,
-        prefetch_bytes=_PREFETCH_BYTES // outputs * BAND_OUTPUTS,
         outputs=outputs,
         inputs=inputs,
         GATED=gated,
@@ -79,6 +76,7 @@ def gemm(
         OUTPUTS=tiling.outputs,
         INPUTS=depth,
         IS_RAGGED=inputs % depth != 0,
+        BAND_PER_WARP=tiling.rows <= 16 and tiling.outputs == BAND_OUTPUTS * tiling.warps,
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )
@@ -121,7 +119,7 @@ def dot_rows(
     return total
 
 
-@triton.jit(do_not_specialize=["num_rows", "prefetch_bytes"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _gemm_kernel(
     rows: Pointer,
     weight: Pointer,
@@ -131,7 +129,6 @@ def _gemm_kernel(
     bias: Pointer,
     out: Pointer,
     num_rows: Scalar,
-    prefetch_bytes: Scalar,
     outputs: Scalar,
     inputs: Scalar,
     BITS: tl.constexpr,
@@ -143,6 +140,7 @@ def _gemm_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     IS_RAGGED: tl.constexpr,
+    BAND_PER_WARP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     per_group = _ROW_TILES_PER_GROUP * tl.cdiv(outputs, OUTPUTS)
@@ -152,22 +150,6 @@ def _gemm_kernel(
     row = ((first_tile + within % row_tiles) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     first_output = within // row_tiles * OUTPUTS
     output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
-    if PDL and scales is not None:
-        prefetch_tile(
-            weight,
-            scales,
-            zeros,
-            scale_columns,
-            prefetch_bytes,
-            first_output,
-            outputs,
-            inputs,
-            BITS,
-            GROUP_SIZE,
-            OUTPUTS_PER_SCALE,
-            GATED,
-            OUTPUTS,
-        )
     await_inputs(PDL)
 
     starts = rows + row * inputs
@@ -176,24 +158,25 @@ def _gemm_kernel(
         total = dot_rows(starts, row < num_rows, weights[:, None], inputs, INPUTS, IS_RAGGED)
     else:
         total = dot_quantized(
-            starts,
-            row < num_rows,
-            weight,
-            scales,
-            zeros,
-            scale_columns,
-            0,
-            first_output,
-            outputs,
-            inputs,
-            BITS,
-            GROUP_SIZE,
-            OUTPUTS_PER_SCALE,
-            SPAN,
-            GATED,
-            OUTPUTS,
-            INPUTS,
-            IS_RAGGED,
+            rows=starts,
+            is_row=row < num_rows,
+            codes=weight,
+            scales=scales,
+            zeros=zeros,
+            scale_columns=scale_columns,
+            expert=0,
+            first_output=first_output,
+            outputs=outputs,
+            inputs=inputs,
+            BITS=BITS,
+            GROUP_SIZE=GROUP_SIZE,
+            OUTPUTS_PER_SCALE=OUTPUTS_PER_SCALE,
+            SPAN=SPAN,
+            GATED=GATED,
+            OUTPUTS=OUTPUTS,
+            INPUTS=INPUTS,
+            IS_RAGGED=IS_RAGGED,
+            BAND_PER_WARP=BAND_PER_WARP,
         )
     if bias is not None:
         total += tl.load(bias + output).to(tl.float32)[None, :]

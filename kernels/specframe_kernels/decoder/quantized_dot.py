@@ -1,8 +1,9 @@
 """The GEMM's inner loop for a `QuantizedWeight`, which it dequantises in registers.
 
 A weight is rounded to the rows' dtype and then multiplied as in the 16-bit GEMM, in the same order
-under every tiling. The weights are the left operand, the only one that Hopper's tensor cores take
-from registers.
+under every tiling. The weights are the left operand, the only one that Hopper's large instructions
+take from registers. A warp then has at least two bands. For a few rows, `BAND_PER_WARP` makes them
+the right operand, so that twice as many warps share the dequantising.
 
 Triton unpacks in the tensor cores' layout only if every input of the unpacking is a load or a
 constant, and else takes the result through shared memory. tests/kernels/test_compilation.py looks
@@ -68,6 +69,7 @@ def dot_quantized(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     IS_RAGGED: tl.constexpr,
+    BAND_PER_WARP: tl.constexpr,
 ) -> Tile:
     """[M, OUTPUTS] float32 in the order of `weight_rows_of`, from pointers [M, 1] to M rows."""
     ROWS: tl.constexpr = rows.shape[0]
@@ -89,7 +91,7 @@ def dot_quantized(
     rows += column
     span_start = tl.arange(0, INPUTS // SPAN)[None, :] * SPAN
 
-    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    total = tl.zeros([ROWS, OUTPUTS] if BAND_PER_WARP else [OUTPUTS, ROWS], tl.float32)
     for step in range(tl.cdiv(inputs, INPUTS)):
         first = step * INPUTS
         if IS_RAGGED:
@@ -106,7 +108,10 @@ def dot_quantized(
         if zeros is not None:
             zero = _load_by_word(zeros, scale_columns, group, scale_column, position, has_scale)
         factors = dequantize_tile(words, byte, nibble_shift, scale, zero, BITS, SPAN, values.dtype)
-        total = tl.dot(factors, tl.trans(values), total, "ieee")
+        if BAND_PER_WARP:
+            total = tl.dot(values, tl.trans(factors), total, "ieee")
+        else:
+            total = tl.dot(factors, tl.trans(values), total, "ieee")
         if HAS_PTX:
             # Reading the sums makes this step's multiplications finish. Triton 3.6 would let the
             # next step overwrite weights that they have yet to read (triton-lang/triton#9433).
@@ -114,6 +119,8 @@ def dot_quantized(
                 "mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1
             )
 
+    if BAND_PER_WARP:
+        total = tl.trans(total)
     if GATED:  # from bands of gates and of values in turn
         total = tl.permute(tl.reshape(total, [OUTPUTS // (2 * _BAND), 2, _BAND, ROWS]), 0, 2, 1, 3)
     return tl.trans(tl.reshape(total, [OUTPUTS, ROWS]))

@@ -9,7 +9,7 @@ from specframe_kernels.decoder.quantized_weight import QuantizedWeight
 from specframe_kernels.decoder.tiles import Tiling, fit_stages
 from specframe_kernels.launch import MULTIPROCESSORS, is_hopper, shared_memory_bytes
 
-_MIN_ROWS_TO_DEQUANTIZE = 1024
+_MIN_ROWS_TO_DEQUANTIZE = 384
 _MAX_WEIGHTS_TO_DEQUANTIZE = 2**27  # the copy is not in the memory budget
 
 
@@ -22,17 +22,27 @@ def is_faster_dequantized(rows: torch.Tensor, weight: QuantizedWeight) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.device) -> Tiling:
-    """Each warp dequantises 16 outputs, so a tile has a warp for every 16."""
-    is_narrow = outputs <= 64 * MULTIPROCESSORS
+    """As measured on an H200, for the Llama-3.1-8B shape. Each warp takes 8 or 16 outputs."""
+    is_narrow = outputs <= 32 * MULTIPROCESSORS
+    is_wide = outputs > 64 * MULTIPROCESSORS
     if rows <= 16:
         height = 8 if rows <= 8 else 16
-        if is_narrow:
-            tiling = Tiling(rows=height, outputs=32, inputs=2048 // bits, stages=6, warps=2)
+        if is_wide:
+            tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=3)
+        elif is_narrow and rows <= 8:
+            tiling = Tiling(rows=height, outputs=32, inputs=512, stages=4)
+        elif is_narrow or (rows > 8 and bits == 4):
+            tiling = Tiling(rows=height, outputs=32, inputs=256, stages=6)
         else:
-            tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=4)
+            tiling = Tiling(rows=height, outputs=32, inputs=256, stages=4, warps=2)
     elif rows <= 128:
         height = 32 if rows <= 32 or (is_narrow and rows <= 64) else 64
-        tiling = Tiling(rows=height, outputs=64, inputs=128, stages=6 if is_narrow else 3)
+        if not is_wide:
+            tiling = Tiling(rows=height, outputs=64, inputs=256, stages=5 if height == 32 else 4)
+        elif height == 32:
+            tiling = Tiling(rows=height, outputs=64, inputs=128, stages=3)
+        else:
+            tiling = Tiling(rows=height, outputs=128, inputs=128, stages=3, warps=8)
     elif triton.cdiv(rows, 256) * triton.cdiv(outputs, 128) < 0.9 * MULTIPROCESSORS:
         tiling = Tiling(rows=128, outputs=64, inputs=128, stages=3)
     else:

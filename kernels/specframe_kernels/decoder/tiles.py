@@ -29,11 +29,10 @@ def fit_stages(tiling: Tiling, weight_bits: int, shared_memory: int) -> Tiling:
     return tiling._replace(stages=min(tiling.stages, shared_memory // stage_bytes))
 
 
-def with_whole_tiles(tiling: Tiling, element_size: int) -> Tiling:
-    """A step over quantised weights reads whole tiles of codes."""
-    if tiling.depth(element_size) >= TILE_INPUTS:
+def fit_dequantized(tiling: Tiling, element_size: int) -> Tiling:
+    """Weights that are dequantised to float32 take one tile of codes a step, or registers spill."""
+    if element_size == 2:
         return tiling
-    # The rest shrinks, so that the longer step fits in any card's shared memory.
     return tiling._replace(rows=min(tiling.rows, 128), outputs=64, inputs=2 * TILE_INPUTS, stages=2)
 
 
