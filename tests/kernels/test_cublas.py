@@ -6,12 +6,12 @@ import torch
 from specframe.layers.linear import Linear
 from specframe_kernels.decoder import cublas
 from specframe_kernels.decoder.gemm import gemm
+from specframe_kernels.launch import is_hopper
 
 
 def flags():
     matmul = torch.backends.cuda.matmul
     return (
-        torch.backends.cuda.preferred_blas_library().name,
         matmul.allow_bf16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction_split_k,
     )
@@ -23,7 +23,6 @@ def as_on_hopper(monkeypatch):
     monkeypatch.setattr(cublas, "_AGREES", {})
 
 
-@pytest.mark.gpu
 def test_the_programs_flags_are_restored_after_an_error_too(monkeypatch):
     before = flags()
     seen = []
@@ -31,7 +30,7 @@ def test_the_programs_flags_are_restored_after_an_error_too(monkeypatch):
     rows = torch.zeros(2, 8, dtype=torch.bfloat16)
     with pytest.raises(ZeroDivisionError):
         cublas.linear_without_split_k(rows, rows, None)
-    assert seen == [("Cublaslt", False, False)]
+    assert seen == [(False, False)]
     assert flags() == before
 
 
@@ -62,6 +61,8 @@ def test_a_library_that_splits_the_sum_is_not_used(monkeypatch):
 def test_a_reproducible_layer_gives_the_same_bits_at_every_row_count(shape, dtype, has_bias):
     weight = torch.randn(shape, device="cuda", dtype=dtype) / 64
     bias = torch.randn(shape[0], device="cuda", dtype=dtype) if has_bias else None
+    if not shape[0] % 8:  # or else this would compare our GEMM with itself
+        assert cublas.agrees_with_our_gemm(600, weight, bias) == is_hopper(weight.device)
     rows = torch.randn(8192, shape[1], device="cuda", dtype=dtype)
     linear = Linear(weight, bias, reproducible=True)
     for gated, layer in ((False, linear), (True, linear.gated)):

@@ -3,6 +3,7 @@
 cuBLAS does not promise that order, so it is compared with ours before it is relied on.
 """
 
+import functools
 import threading
 
 import torch
@@ -45,13 +46,17 @@ def linear_without_split_k(
     flags = torch.backends.cuda.matmul
     kind = "bf16" if rows.dtype == torch.bfloat16 else "fp16"
     flag = f"allow_{kind}_reduced_precision_reduction"
+    if bias is None:  # torch tells cuBLAS of the flag only in a product with a bias
+        bias = _zero_bias(len(weight), weight.dtype, weight.device)
     with _FLAGS_LOCK:
-        library = torch.backends.cuda.preferred_blas_library()
         allowed = (getattr(flags, flag), getattr(flags, f"{flag}_split_k"))
-        torch.backends.cuda.preferred_blas_library("cublaslt")  # only it can be told
         setattr(flags, flag, (False, False))
         try:
             return F.linear(rows, weight, bias)
         finally:
             setattr(flags, flag, allowed)
-            torch.backends.cuda.preferred_blas_library(library)
+
+
+@functools.cache
+def _zero_bias(outputs: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros(outputs, dtype=dtype, device=device)

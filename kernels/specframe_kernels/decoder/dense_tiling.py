@@ -12,10 +12,10 @@ _SHORT_INPUTS = 2048
 
 
 def is_faster_than_cublas(rows: int, weight: torch.Tensor) -> bool:
-    """As measured on an H100, for the shapes of SmolLM2-135M and Llama-3.1-8B."""
+    """As measured on an H100 and an H200, for the shapes of SmolLM2-135M and Llama-3.1-8B."""
     is_small = weight.shape[0] < 4096 and weight.shape[1] < _SHORT_INPUTS
     is_tuned = weight.element_size() == 2 and supports_pdl(weight.device)
-    return is_tuned and rows <= (512 if is_small else 128)
+    return is_tuned and rows <= (512 if is_small else 64)
 
 
 @functools.lru_cache(maxsize=1024)
