@@ -81,4 +81,7 @@ def _programs_per_tile(queries: torch.Tensor, group: RowGroup, cache: torch.Tens
     if group.num_rows > _MAX_ROWS_TO_SPLIT:
         return 1
     tiles = (len(group.starts) - 1) * attention_portable.tiles_per_request(queries, group, cache)
-    return max(_PROGRAMS_TO_FILL_THE_GPU // (tiles * cache.shape[1]), 1)
+    programs = tiles * cache.shape[1]
+    if programs >= 0.45 * _PROGRAMS_TO_FILL_THE_GPU:  # a split would gain less than merging costs
+        return 1
+    return _PROGRAMS_TO_FILL_THE_GPU // programs

@@ -430,7 +430,7 @@ def _consume(
         weight=weight,
         summed=zeros,
         shrink=shrink,
-        weights=weights.to(ring.value_tiles.dtype),
+        weights=weights,
         total=total,
     )
     tiles = gl.cdiv(work.end, _KEYS)
@@ -472,12 +472,12 @@ def _attend_tile(
     peak = gl.where(starts_split, EMPTY, progress.peak)
     weight = gl.where(starts_split, 0.0, progress.weight)
     peak, weight, weights, shrink = weigh(scores, scale, peak, weight)
+    shrink = gl.where(starts_split, 0.0, shrink)  # which clears the sums at no extra cost
     # This wait is a loop, which also keeps the assembler from moving the next above the softmax.
     stage, phase = _next_stage(ring, progress.stage, progress.phase)
     mbarrier.wait(ring.filled.index(stage), phase)
     summed, weights = warpgroup_mma_wait(0, deps=[pending_sums, weights])
     mbarrier.arrive(ring.emptied.index(progress.stage))
-    weights = weights.to(ring.value_tiles.dtype)
 
     split = progress.split
     split_end = progress.split_end
@@ -487,7 +487,6 @@ def _attend_tile(
             total = _keep_total(progress, merge(_load_total(progress), _state(progress, summed)))
         else:
             _store_state(results, entries, split, _state(progress, summed))
-        summed = gl.zeros_like(summed)
         split += 1
         split_end = split_start(split + 1)
     return _Progress(stage, phase, split, split_end, peak, weight, summed, shrink, weights, total)
@@ -516,7 +515,8 @@ def _start_scores(query: Tile, keys: Tile) -> Tile:
 def _start_sums(progress: _Progress, ring: _Ring) -> Tile:
     LAYOUT: gl.constexpr = progress.summed.type.layout
     summed = progress.summed * gl.convert_layout(progress.shrink, LAYOUT)
-    weights = gl.convert_layout(progress.weights, gl.DotOperandLayout(0, LAYOUT, k_width=2))
+    weights = progress.weights.to(ring.value_tiles.dtype)
+    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, k_width=2))
     return warpgroup_mma(weights, ring.value_tiles.index(progress.stage), summed, is_async=True)
 
 
