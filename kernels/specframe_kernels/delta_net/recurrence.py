@@ -28,7 +28,7 @@ from specframe_kernels.delta_net.state_slices import (
 )
 from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, only_if, uses_triton
 
-_UNROLL = tl.constexpr(4)
+_UNROLL = tl.constexpr(2)  # on an H200, 4 was no faster for a prefill and slower for a batch
 _NUM_STAGES = tl.constexpr(3)
 _PAGES_PER_SCAN = 128
 

@@ -22,7 +22,7 @@ from specframe_kernels.sampling.pools import (
     SamplingBatchInfo,
 )
 
-_LANES_PER_PROGRAM = 2048
+_LANES_PER_PROGRAM = 1024
 _NUM_WARPS = 4
 
 
@@ -42,7 +42,9 @@ def edit_logits(
         parents = None
     pools = info.pools
     num_lanes = count_lanes(vocab)
-    marks = logits.new_empty(batch * rows, num_lanes, dtype=torch.int16)
+    marks = logits.new_empty(
+        batch * rows, num_lanes, dtype=torch.int16 if constrained else torch.int8
+    )
     patches = logits.new_empty(batch * rows, num_lanes, LANE.value, dtype=torch.float32)
     launch(
         _edit_kernel,
@@ -126,7 +128,8 @@ def _edit_kernel(
     if bitmask is not None:
         row_mask = bitmask + (slot * mask_rows + first_row + row) * num_lanes
         constrained = only_if(tl.load(options + IS_CONSTRAINED) != 0, inside)
-        mark = tl.load(row_mask + lanes, mask=constrained, other=0xFF).to(tl.int32) ^ 0xFF
+        allowed = tl.load(row_mask + lanes, mask=constrained, other=0xFF).to(tl.int32)
+        mark = (allowed ^ 0xFF) << 1
     if lane_table is not None:
         path = (drafts, request * draft_stride, parents, request * parent_stride, first_row + row)
         adjusted = tl.load(lane_table + slot * num_lanes + lanes, mask=inside, other=0)

@@ -13,13 +13,16 @@ import triton.language as tl
 from specframe_kernels.launch import Pointer, Scalar, Tile
 
 LANE = tl.constexpr(8)
-IS_PATCHED = tl.constexpr(1 << LANE.value)
+IS_PATCHED = tl.constexpr(1)
 
 
 class Edits(NamedTuple):
-    """Bit i of a lane's mark forbids its id i. With `IS_PATCHED`, its logits are in `patches`."""
+    """A lane with `IS_PATCHED` in its mark has its logits in `patches`. Bit 1 + i forbids its id i.
 
-    marks: torch.Tensor | None = None  # [B * R, lanes] int16
+    Without a grammar the marks have 8 bits, and so kernels are compiled without that test.
+    """
+
+    marks: torch.Tensor | None = None  # [B * R, lanes] int16 or int8
     patches: torch.Tensor | None = None  # [B * R, lanes, 8] float32, written only where marked
 
 
@@ -59,6 +62,7 @@ def _load_edited(source: Tile, ids: Tile, lanes: Tile) -> Tile:
         pointers = tl.max_contiguous(source[2] + first_lane + lanes, [1] * len(lanes.shape))
         marks = tl.load(pointers, mask=lanes * LANE < vocab, other=0).to(tl.int32)
         patches = source[3] + first_lane * LANE
-        values = tl.load(patches + ids, mask=marks >= IS_PATCHED, other=values)
-        values = tl.where((marks & (1 << (ids & (LANE - 1)))) != 0, -float("inf"), values)
+        values = tl.load(patches + ids, mask=(marks & IS_PATCHED) != 0, other=values)
+        if source[2].dtype.element_ty == tl.int16:
+            values = tl.where((marks & (2 << (ids & (LANE - 1)))) != 0, -float("inf"), values)
     return values

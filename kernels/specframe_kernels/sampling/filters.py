@@ -28,8 +28,6 @@ from specframe_kernels.sampling.pools import (
 FILTER_WARPS = 8  # on an H100, 4 was as fast; 2 and 16 were slower
 _BLOCKS_PER_READ = tl.constexpr(32)
 _MAX_LISTED_BLOCKS = tl.constexpr(128)  # for more, reading the whole row in order is faster
-_STAGES = tl.constexpr(1)
-_UNROLL = tl.constexpr(1)
 _BLOCK_LANES = tl.constexpr(BLOCK.value // LANE.value)
 _PIVOTS = tl.constexpr(16)
 
@@ -92,7 +90,7 @@ def stats_above(row: Tile, pivot: Scalar) -> tuple[Scalar, Scalar, Scalar, Scala
     lanes = tl.arange(0, _BLOCKS_PER_READ * _BLOCK_LANES)
     if num_reaching > _MAX_LISTED_BLOCKS:
         swept = _empty_stats(lanes.shape[0])
-        for first_lane in tl.range(0, tl.cdiv(vocab, LANE), lanes.shape[0], num_stages=_STAGES, loop_unroll_factor=_UNROLL):
+        for first_lane in range(0, tl.cdiv(vocab, LANE), lanes.shape[0]):
             swept = _update_stats(swept, load_lanes(source, first_lane + lanes), pivot, peak, scale)
         result = _reduce_stats(swept)
     else:

@@ -44,7 +44,6 @@ from specframe_kernels.sampling.pools import (
 )
 from specframe_kernels.sampling.processing import process_lazily
 
-_EXTRA = {}
 _NUM_WARPS = 4
 _PIVOT_SHIFT = tl.constexpr(2 / 3)  # see `_pick_filtered`
 
@@ -107,7 +106,6 @@ def sample_tokens(
         STREAM=stream,
         WIDTH=maxima.shape[1],
         num_warps=_NUM_WARPS if scratch is None else FILTER_WARPS,
-        **_EXTRA,
     )
     return Samples(tokens, failed)
 
@@ -268,7 +266,8 @@ def _pick_filtered(
                     estimate = tl.where(passes > 0, tl.maximum(estimate - shift, low), estimate)
                     pivot = tl.where((pivot > estimate) & (pivot < high), pivot, estimate)
                     # Raised to one of the logits in doubt, every pivot settles at least that one.
-                    pivot = tl.min(tl.where(in_doubt & (values >= pivot), values, greatest_in_doubt))
+                    is_higher = in_doubt & (values >= pivot)
+                    pivot = tl.min(tl.where(is_higher, values, greatest_in_doubt))
                     weight = stats_above(row, pivot)[1]
                     removed = tl.where(weight >= goal, pivot, removed)
                     low = tl.maximum(low, removed)
