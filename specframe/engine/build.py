@@ -23,6 +23,7 @@ from specframe.executor.device import device_context
 from specframe.executor.input_batch import InputBatch, padded_max_len
 from specframe.executor.memory_budget import MemoryBudget
 from specframe.executor.model_runner import ModelRunner
+from specframe.executor.prefill_inputs import prefill_graph_rows
 from specframe.executor.timing import Clock
 from specframe.layers.recurrent_cache import affordable_drafts
 from specframe.logs import log
@@ -39,10 +40,6 @@ from specframe.spec_decode.request_drafts import (
 )
 from specframe.spec_decode.resolve import ResolvedMode, without_trees
 
-# Launching a layer from Python takes as long as the GPU needs for about this many rows times the
-# square of the hidden size. A larger prefill gains nothing from a graph, and would pay for padding.
-_PREFILL_GRAPH_WORK = 4e9
-_MAX_PREFILL_GRAPH_ROWS = 4096
 _FREE_GPU_ROWS = 64  # up to here, a step's time goes to reading the weights
 
 
@@ -172,7 +169,6 @@ def _build(
     shares_gpu = target.device.type == "cuda" and num_sharing > 1  # over gloo, which waits
     can_capture = model.capturable and not (settings.enforce_eager or shares_gpu)
     graph_backend = platform.graph_backend(target.device) if can_capture else None
-    graph_rows = int(_PREFILL_GRAPH_WORK / checkpoint.config.hidden_size**2) // 32 * 32
     runner = make_runner(
         mapping=target.mapping,
         model=model,
@@ -181,7 +177,7 @@ def _build(
         batch=batch,
         deferred_update=deferred_update,
         graphs=None if graph_backend is None else GraphCache(graph_backend),
-        max_prefill_graph_rows=min(graph_rows, _MAX_PREFILL_GRAPH_ROWS, budget),
+        prefill_graph_rows=prefill_graph_rows(checkpoint.config.hidden_size, budget),
         kv_capacity=pages.capacity,
         clock=platform.clock,
     )

@@ -67,7 +67,7 @@ class ModelRunner:
         batch: InputBatch,
         deferred_update: DeferredUpdate | None,
         graphs: GraphCache | None,
-        max_prefill_graph_rows: int,
+        prefill_graph_rows: Sequence[int],
         kv_capacity: int,
         clock: Clock,
     ) -> None:
@@ -80,7 +80,7 @@ class ModelRunner:
         self._spec = spec
         self._deferred_update = deferred_update
         self._clock = clock
-        self._prefill_packer = PrefillPacker(batch, max_prefill_graph_rows if graphs else 0)
+        self._prefill_packer = PrefillPacker(batch, prefill_graph_rows if graphs else [])
         self._shapes = StepShapes(
             spec=spec,
             batch=batch,

@@ -14,7 +14,20 @@ from specframe.scheduler.output import PrefillChunk
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
 
 _MIN_GRAPH_ROWS = 32
+_MAX_GRAPH_ROWS = 4096
 _GRAPH_CHUNK_COUNTS = (2, 8, 32)
+# Launching a layer from Python can take as long as an H200 needs for this many rows times the
+# square of the hidden size. A larger prefill gains nothing from a graph.
+_LAUNCH_WORK = 2.2e10
+
+
+def prefill_graph_rows(hidden_size: int, token_budget: int) -> list[int]:
+    """The row counts that get graphs. Padding up to one costs a tenth of the launches, at most."""
+    step = max(int(_LAUNCH_WORK / 10 / hidden_size**2) // _MIN_GRAPH_ROWS, 1) * _MIN_GRAPH_ROWS
+    largest = min(10 * step, _MAX_GRAPH_ROWS, token_budget)
+    small = CaptureSizes(min(2 * step, largest)).sizes
+    sizes = {*small, *range(2 * step, largest, step), largest}
+    return sorted(size for size in sizes if size >= _MIN_GRAPH_ROWS)
 
 
 class PrefillSize(NamedTuple):
@@ -37,12 +50,13 @@ class PrefillInputs:
 
 
 class PrefillPacker:
-    def __init__(self, batch: InputBatch, max_graph_rows: int) -> None:
-        """Up to `max_graph_rows`, chunks are padded to a few sizes and kept at fixed addresses."""
+    def __init__(self, batch: InputBatch, graph_rows: Sequence[int]) -> None:
+        """Chunks that fit one of `graph_rows` are padded to it, and kept at fixed addresses."""
         self._batch = batch
-        self._row_counts = [n for n in CaptureSizes(max_graph_rows).sizes if n >= _MIN_GRAPH_ROWS]
+        self._row_counts = graph_rows
         self._chunk_counts = [n for n in _GRAPH_CHUNK_COUNTS if n <= max(batch.max_num_running, 2)]
-        self._buffer = batch.upload([0] * (3 * max_graph_rows + 5 * _GRAPH_CHUNK_COUNTS[-1] + 1))
+        max_rows = max(graph_rows, default=0)
+        self._buffer = batch.upload([0] * (3 * max_rows + 5 * _GRAPH_CHUNK_COUNTS[-1] + 1))
 
     @property
     def sizes(self) -> list[PrefillSize]:
