@@ -46,6 +46,7 @@ from specframe.spec_decode.resolve import resolve_cascade
 
 # A chunk costs both processes some 50 microseconds, so under load it carries several steps.
 _SECONDS_BETWEEN_CHUNKS_PER_REQUEST = 0.0004
+_MAX_SECONDS_BETWEEN_CHUNKS = 0.02
 _SECONDS_BETWEEN_STATS = 0.1
 
 
@@ -72,6 +73,7 @@ class _EngineServer:
         self._buffered: set[EngineRequest] = set()  # streams with tokens that are not yet sent
         self._num_generated_tokens = 0
         self._last_flush_time = 0.0
+        self._last_step_time = 0.0
         self._last_update_time = 0.0
 
     def prepare_forever(self, received: SimpleQueue[_Received]) -> None:
@@ -168,7 +170,10 @@ class _EngineServer:
             elif choice.source.stream:
                 self._buffered.add(request)
         now = time.monotonic()
-        if now - self._last_flush_time >= _SECONDS_BETWEEN_CHUNKS_PER_REQUEST * len(updated):
+        interval = _SECONDS_BETWEEN_CHUNKS_PER_REQUEST * len(updated)
+        next_step_end = now + (now - self._last_step_time)  # if it takes as long as this one
+        self._last_step_time = now
+        if next_step_end - self._last_flush_time >= min(interval, _MAX_SECONDS_BETWEEN_CHUNKS):
             self._last_flush_time = now
             while self._buffered:
                 yield from self._take_delta(self._buffered.pop())
