@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -48,7 +49,10 @@ def join_group(
     with _on_loopback() if address.host == LOOPBACK else contextlib.nullcontext():
         group = _new_group(store, rank=rank, size=size, device=device, uses_nccl=uses_nccl)
         dist.all_reduce(torch.zeros(1, device=device), group=group)  # NCCL connects on first use
-    return Mapping(rank=rank, size=size, group=group)
+    mapping = Mapping(rank=rank, size=size, group=group)
+    if uses_nccl:  # or torch warns of a leak. `shutdown` would wait for ranks that may have ended
+        weakref.finalize(mapping, group.abort)
+    return mapping
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What one GPU can show of tensor parallelism, and the real thing where there are two."""
 
+import gc
 from dataclasses import replace
 from unittest import mock
 
@@ -36,27 +37,43 @@ def test_two_ranks_give_the_text_of_one(tiny, tree, device):
         assert ids(llm.generate(PROMPTS, SEEDED)) == expected
 
 
-@pytest.mark.parametrize("reproducible", [False, True])
-def test_graphs_hold_nccl_calls_in_a_group_of_one(tiny, tree, reproducible, monkeypatch):
-    settings = SMALL | {"device": "cuda", "reproducible": reproducible}
-    expected = ids(tiny_llm(tiny, **settings).generate(PROMPTS, SEEDED))
+@pytest.fixture
+def group_of_one():
+    """A context in which a new engine gets an NCCL group."""
     store = groups.serve_store(groups.LOOPBACK)
-    mapping = groups.join_group(
-        groups.StoreAddress(groups.LOOPBACK, store.port),
-        name="one",
-        rank=0,
-        size=1,
-        device=torch.device("cuda", 0),
-        uses_nccl=True,
-    )
     resolve = build.resolve_target
-    monkeypatch.setattr(build, "resolve_target", lambda x: replace(resolve(x), mapping=mapping))
-    llm = tiny_llm(tiny, speculative=tree, enable_prefix_caching=False, **settings)
+
+    def resolve_with_group(settings):
+        mapping = groups.join_group(
+            groups.StoreAddress(groups.LOOPBACK, store.port),
+            name="one",
+            rank=0,
+            size=1,
+            device=torch.device("cuda", 0),
+            uses_nccl=True,
+        )
+        return replace(resolve(settings), mapping=mapping)
+
+    return mock.patch.object(build, "resolve_target", resolve_with_group)
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_graphs_hold_nccl_calls_in_a_group_of_one(tiny, tree, reproducible, group_of_one, capfd):
+    settings = SMALL | {"device": "cuda", "reproducible": reproducible}
+    prompts = PROMPTS[:1]  # a prefill of more would have no graph
+    expected = ids(tiny_llm(tiny, **settings).generate(prompts, SEEDED))
+    speculative = tree | {"adaptive": False}
+    with group_of_one:
+        llm = tiny_llm(tiny, speculative=speculative, enable_prefix_caching=False, **settings)
     partial = torch.randn(512, 1024, device="cuda")  # large enough to be added up in slices
-    assert torch.equal(sum_in_rank_order(partial, mapping), partial)
+    assert torch.equal(sum_in_rank_order(partial, llm._engine.runner._mapping), partial)
     counts = []
     for _ in ("compile", "capture", "capture the rest", "replay"):
         with mock.patch("torch.distributed.broadcast", wraps=torch.distributed.broadcast) as calls:
-            assert ids(llm.generate(PROMPTS, SEEDED)) == expected
+            assert ids(llm.generate(prompts, SEEDED)) == expected
         counts.append(calls.call_count)
     assert counts[0] > counts[-1] == 0  # in the end, no collective is launched from Python
+
+    del llm
+    gc.collect()
+    assert "destroy_process_group" not in capfd.readouterr().err
