@@ -38,7 +38,8 @@ def without_prefill(cases: list[BenchCase]) -> Iterator[None]:
         for layers in (engine.runner.kv_layers, *drafters):
             caches |= {id(layer): layer for layer in layers}
     for layer in caches.values():
-        layer.normal_()
+        if layer.is_floating_point():  # a recurrent layer's entries are bytes
+            layer.normal_()
     add_chunk = Scheduler._add_chunk
 
     def last_token_only(allocation: Allocation, budget: int, output: SchedulerOutput) -> int:

@@ -22,4 +22,5 @@ def print_legend(*, has_trees: bool) -> None:
 
 
 def coloured(piece: TracedPiece) -> str:
-    return "".join(_STYLES[origin].render(defused(text)) for origin, text in piece.texts)
+    texts = [_STYLES[origin].render(defused(text)) for origin, text in piece.texts]
+    return "".join(texts) + defused(piece.unfinished_text)

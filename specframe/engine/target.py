@@ -1,6 +1,5 @@
 """Resolving the settings to a `Target`: its checkpoint, device, dtype and limits."""
 
-
 import jinja2
 import torch
 

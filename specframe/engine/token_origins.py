@@ -15,7 +15,9 @@ Origin = Literal["accepted draft", "accepted branch", "correction", "bonus", "no
 
 class TracedPiece(NamedTuple):
     texts: list[tuple[Origin, str]]  # of each token, before any parser has read it
-    output: Output | None  # in the last piece
+    # Only the last piece has these.
+    unfinished_text: str  # of a character whose other bytes never came
+    output: Output | None
 
 
 def trace_origins(
@@ -36,9 +38,8 @@ def trace_origins(
             tokens = tokens[:-1]
         pairs = zip(origins, tokens, strict=False)
         texts = [(origin, detokenizer.add([token])) for origin, token in pairs]
-        if piece.output is not None and (rest := detokenizer.flush()):
-            texts.append(("not drafted", rest))
-        yield TracedPiece(texts, piece.output)
+        unfinished_text = "" if piece.output is None else detokenizer.flush()
+        yield TracedPiece(texts=texts, unfinished_text=unfinished_text, output=piece.output)
 
 
 def _origins_in_step(

@@ -7,7 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from specframe import DraftBatch, SamplingParams, SpecframeError
+from specframe import SamplingParams, SpecframeError
+from specframe.spec_decode.draft_batch import ChainDraftBatch
 from specframe.testing import check
 from support.backends import REFERENCE, TRITON
 from support.graphs import WITH_GRAPHS
@@ -142,9 +143,9 @@ def test_draft_logits_match_the_dflash_package(target, model, tmp_path, options)
 def test_causal_attention_in_the_block_would_not_match(target, model, tmp_path, monkeypatch):
     head = zlab_head()
     head.save_pretrained(tmp_path)
-    rows = DraftBatch.rows
+    rows = ChainDraftBatch.rows
     monkeypatch.setattr(
-        DraftBatch, "rows", lambda batch, offset, width, **_: rows(batch, offset, width)
+        ChainDraftBatch, "rows", lambda batch, offset, width, **_: rows(batch, offset, width)
     )
     with pytest.raises(AssertionError, match="not close"):
         assert_logits_equal(
@@ -282,14 +283,14 @@ def test_a_trees_first_children_are_the_chain(target, tmp_path, monkeypatch):
     shape = load_file(tmp_path / "model.safetensors")[w2].shape
     edit_head(tmp_path, tensors={w2: 50 * torch.randn(shape)})  # so that the bias decides
     drafted = []
-    sample_block = DraftBatch.sample_block
+    sample_block = ChainDraftBatch.sample_block
 
     def recording(*arguments, **options):
         drafts = sample_block(*arguments, **options)
         drafted.append(drafts.tokens[:, :3].tolist())
         return drafts
 
-    monkeypatch.setattr(DraftBatch, "sample_block", recording)
+    monkeypatch.setattr(ChainDraftBatch, "sample_block", recording)
     first_steps = []
     for nodes in (None, 9):
         llm = tiny_llm(target, k=3, speculative=head | {"max_total_draft_tokens": nodes})
