@@ -83,6 +83,8 @@ def settings_for(engine: str, case: Case) -> dict[str, Any]:
         if "speculative_config" in settings:  # vLLM's length is fixed
             settings["speculative_config"] = settings["speculative_config"] | {"adaptive": False}
         return settings | {"num_pages": num_pages}
+    if "speculative_config" in settings:
+        settings["worker_extension_cls"] = "vllm_own_head.WorkerExtension"
     config = read_config(case)
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     num_layers = config["num_hidden_layers"] + ("speculative_config" in settings)

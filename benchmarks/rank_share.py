@@ -2,12 +2,13 @@
 
 python benchmarks/rank_share.py
 
-The times are of compute only: no other rank runs, sums are skipped, and gathers copy locally.
+The times are of compute only: no other rank runs, and what it would send is a local copy.
 """
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -43,10 +44,16 @@ def as_lone_rank() -> Iterator[None]:
     def gather(gathered: torch.Tensor, own: torch.Tensor, group: object) -> None:
         gathered.view(SIZE, -1).copy_(own)
 
+    # A mock would keep every tensor that it is called with.
+    no_traffic = SimpleNamespace(
+        all_reduce=lambda tensor, group: None,
+        broadcast=lambda tensor, group, group_src: None,
+        all_to_all_single=lambda slices, own, group: slices.copy_(own),
+    )
     with (
         mock.patch.object(bench_cases, "resolve_target", resolve),
         mock.patch.object(engine_target, "min_weight_bytes", return_value=0),
-        mock.patch.object(collectives, "dist"),
+        mock.patch.object(collectives, "dist", no_traffic),
         mock.patch.object(collectives, "_all_gather_single", gather),
     ):
         yield

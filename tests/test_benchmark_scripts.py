@@ -39,7 +39,7 @@ def config(tiny, tmp_path):
     return write_config(tmp_path, tiny, speculative_config={"method": "ngram"})
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({x.stem for x in FOLDER.glob("*.py")} - {"vllm_own_head"}))
 def test_each_script_imports(script, name):
     assert Path(script(name).__file__).parent == FOLDER
 
