@@ -11,9 +11,9 @@ from specframe_kernels.decoder import attention_hopper, attention_portable
 from specframe_kernels.decoder.attention_reference import paged_attention_reference
 from specframe_kernels.decoder.attention_splits import PartialStates, reduce_splits, splits_to_cover
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
-from specframe_kernels.launch import uses_triton
+from specframe_kernels.launch import MULTIPROCESSORS, uses_triton
 
-_PROGRAMS_TO_FILL_THE_GPU = 264  # two for each multiprocessor of an H100 or H200
+_PROGRAMS_TO_FILL_THE_GPU = 2 * MULTIPROCESSORS
 _MAX_ROWS_TO_SPLIT = 512  # bounds the memory of the partial results
 
 MAX_QUERY_HEADS_PER_KV_HEAD = 64

@@ -29,8 +29,8 @@ from specframe_kernels.decoder.attention_splits import (
     merge,
     normalize,
     share_of_splits,
+    softmax_step,
     split_start,
-    weigh,
 )
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, is_hopper, launch
@@ -177,11 +177,11 @@ class _Progress(NamedTuple):
     phase: Scalar  # of the stage's barriers, which flips with each lap of the ring
     split: Scalar
     split_end: Scalar
-    peak: Tile
-    weight: Tile
-    summed: Tile  # still lacks the last tile: it is due `summed * shrink + weights @ values`
-    shrink: Tile
-    weights: Tile
+    row_max: Tile
+    row_sum: Tile
+    acc: Tile  # still lacks the last tile: it is due `acc * rescale + probs @ values`
+    rescale: Tile
+    probs: Tile
     total: Tile  # the state of the splits before
 
 
@@ -407,9 +407,13 @@ def _consume(
         total_sums = gl.allocate_shared_memory(
             gl.float32, [_LANES, DIM], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]), zeros
         )
-    peak = gl.full([_LANES, 1], EMPTY, gl.float32, _SCORE_LAYOUT)
-    weight = gl.zeros_like(peak)
-    total = (gl.convert_layout(peak, SUM_LAYOUT), gl.convert_layout(weight, SUM_LAYOUT), total_sums)
+    row_max = gl.full([_LANES, 1], EMPTY, gl.float32, _SCORE_LAYOUT)
+    row_sum = gl.zeros_like(row_max)
+    total = (
+        gl.convert_layout(row_max, SUM_LAYOUT),
+        gl.convert_layout(row_sum, SUM_LAYOUT),
+        total_sums,
+    )
     lane = first_lane + gl.arange(0, _LANES, gl.SliceLayout(1, _SCORE_LAYOUT))
     position = (work.first_position + lane // GROUP)[:, None]
     entries = _lanes(first_lane, work.lanes, HEADS, GROUP, SUM_LAYOUT)
@@ -419,18 +423,18 @@ def _consume(
     scores = warpgroup_mma_wait(0, deps=[_start_scores(query, ring.key_tiles.index(0))])
     mbarrier.arrive(ring.emptied.index(0))
     scores = _hide_later_keys(scores, work.first_tile, position)
-    peak, weight, weights, shrink = weigh(scores, scale, peak, weight)
+    row_max, row_sum, probs, rescale = softmax_step(scores, scale, row_max, row_sum)
     mbarrier.wait(ring.filled.index(1), phase=0)
     progress = _Progress(
         stage=gl.to_tensor(1),
         phase=gl.to_tensor(0),
         split=work.first_split,
         split_end=split_start(work.first_split + 1),
-        peak=peak,
-        weight=weight,
-        summed=zeros,
-        shrink=shrink,
-        weights=weights,
+        row_max=row_max,
+        row_sum=row_sum,
+        acc=zeros,
+        rescale=rescale,
+        probs=probs,
         total=total,
     )
     tiles = gl.cdiv(work.end, _KEYS)
@@ -442,8 +446,8 @@ def _consume(
         progress = _attend_tile(progress, tile, ring, query, scale, results, entries, position)
 
     # The last stage has only values.
-    summed = warpgroup_mma_wait(0, deps=[_start_sums(progress, ring)])
-    state = _state(progress, summed)
+    acc = warpgroup_mma_wait(0, deps=[_start_sums(progress, ring)])
+    state = _state(progress, acc)
     if results.sums is None:
         staging.store(normalize(merge(_load_total(progress), state)).to(staging.dtype))
         gl.store(results.out + offsets, staging.load(_ROW_LAYOUT), is_query[:, None])
@@ -462,21 +466,21 @@ def _attend_tile(
     entries: Tile,
     position: Tile,
 ) -> _Progress:
-    """Weigh this tile's keys and add the last tile's values. Without `position`, hide no key."""
+    """This tile's softmax, and the last tile's values. Without `position`, no key is hidden."""
     pending_scores = _start_scores(query, ring.key_tiles.index(progress.stage))
     pending_sums = _start_sums(progress, ring)
     scores = warpgroup_mma_wait(1, deps=[pending_scores])
     if position is not None:
         scores = _hide_later_keys(scores, tile, position)
     starts_split = tile * _KEYS == progress.split_end
-    peak = gl.where(starts_split, EMPTY, progress.peak)
-    weight = gl.where(starts_split, 0.0, progress.weight)
-    peak, weight, weights, shrink = weigh(scores, scale, peak, weight)
-    shrink = gl.where(starts_split, 0.0, shrink)  # which clears the sums at no extra cost
+    row_max = gl.where(starts_split, EMPTY, progress.row_max)
+    row_sum = gl.where(starts_split, 0.0, progress.row_sum)
+    row_max, row_sum, probs, rescale = softmax_step(scores, scale, row_max, row_sum)
+    rescale = gl.where(starts_split, 0.0, rescale)  # which clears the sums at no extra cost
     # This wait is a loop, which also keeps the assembler from moving the next above the softmax.
     stage, phase = _next_stage(ring, progress.stage, progress.phase)
     mbarrier.wait(ring.filled.index(stage), phase)
-    summed, weights = warpgroup_mma_wait(0, deps=[pending_sums, weights])
+    acc, probs = warpgroup_mma_wait(0, deps=[pending_sums, probs])
     mbarrier.arrive(ring.emptied.index(progress.stage))
 
     split = progress.split
@@ -484,12 +488,12 @@ def _attend_tile(
     total = progress.total
     if starts_split:
         if results.sums is None:
-            total = _keep_total(progress, merge(_load_total(progress), _state(progress, summed)))
+            total = _keep_total(progress, merge(_load_total(progress), _state(progress, acc)))
         else:
-            _store_state(results, entries, split, _state(progress, summed))
+            _store_state(results, entries, split, _state(progress, acc))
         split += 1
         split_end = split_start(split + 1)
-    return _Progress(stage, phase, split, split_end, peak, weight, summed, shrink, weights, total)
+    return _Progress(stage, phase, split, split_end, row_max, row_sum, acc, rescale, probs, total)
 
 
 @gluon.jit
@@ -513,11 +517,11 @@ def _start_scores(query: Tile, keys: Tile) -> Tile:
 
 @gluon.jit
 def _start_sums(progress: _Progress, ring: _Ring) -> Tile:
-    LAYOUT: gl.constexpr = progress.summed.type.layout
-    summed = progress.summed * gl.convert_layout(progress.shrink, LAYOUT)
-    weights = progress.weights.to(ring.value_tiles.dtype)
-    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, k_width=2))
-    return warpgroup_mma(weights, ring.value_tiles.index(progress.stage), summed, is_async=True)
+    LAYOUT: gl.constexpr = progress.acc.type.layout
+    acc = progress.acc * gl.convert_layout(progress.rescale, LAYOUT)
+    probs = progress.probs.to(ring.value_tiles.dtype)
+    probs = gl.convert_layout(probs, gl.DotOperandLayout(0, LAYOUT, k_width=2))
+    return warpgroup_mma(probs, ring.value_tiles.index(progress.stage), acc, is_async=True)
 
 
 @gluon.jit
@@ -527,19 +531,19 @@ def _hide_later_keys(scores: Tile, tile: Scalar, position: Tile) -> Tile:
 
 
 @gluon.jit
-def _state(progress: _Progress, summed: Tile) -> Tile:
-    LAYOUT: gl.constexpr = summed.type.layout
-    peak = gl.convert_layout(progress.peak, LAYOUT)
-    return peak, gl.convert_layout(progress.weight, LAYOUT), summed
+def _state(progress: _Progress, acc: Tile) -> Tile:
+    LAYOUT: gl.constexpr = acc.type.layout
+    row_max = gl.convert_layout(progress.row_max, LAYOUT)
+    return row_max, gl.convert_layout(progress.row_sum, LAYOUT), acc
 
 
 @gluon.jit
 def _load_total(progress: _Progress) -> Tile:
-    peak, weight, sums = progress.total
+    row_max, row_sum, sums = progress.total
     if isinstance(sums, gl.shared_memory_descriptor):
-        return peak, weight, sums.load(peak.type.layout)
+        return row_max, row_sum, sums.load(row_max.type.layout)
     else:
-        return peak, weight, sums
+        return row_max, row_sum, sums
 
 
 @gluon.jit
@@ -554,12 +558,12 @@ def _keep_total(progress: _Progress, total: Tile) -> Tile:
 
 @gluon.jit
 def _store_state(results: _Results, entries: Tile, split: Scalar, state: Tile) -> None:
-    peak, weight, summed = state
+    row_max, row_sum, acc = state
     row_head, is_query = entries
-    DIM: gl.constexpr = summed.shape[1]
+    DIM: gl.constexpr = acc.shape[1]
     entry = row_head * results.splits + split
     # The reductions only drop an axis. With it, a thread would store each number 32 times.
-    gl.store(results.terms + entry * 2, gl.max(peak, axis=1), is_query)
-    gl.store(results.terms + entry * 2 + 1, gl.max(weight, axis=1), is_query)
-    dims = gl.arange(0, DIM, gl.SliceLayout(0, summed.type.layout))[None, :]
-    gl.store(results.sums + entry[:, None] * DIM + dims, summed, is_query[:, None])
+    gl.store(results.terms + entry * 2, gl.max(row_max, axis=1), is_query)
+    gl.store(results.terms + entry * 2 + 1, gl.max(row_sum, axis=1), is_query)
+    dims = gl.arange(0, DIM, gl.SliceLayout(0, acc.type.layout))[None, :]
+    gl.store(results.sums + entry[:, None] * DIM + dims, acc, is_query[:, None])

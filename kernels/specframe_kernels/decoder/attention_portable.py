@@ -17,12 +17,13 @@ from specframe_kernels.decoder.attention_splits import (
     PartialStates,
     merge,
     normalize,
+    softmax_step,
     split_of,
     split_start,
-    weigh,
 )
 from specframe_kernels.decoder.paged_rows import MAX_TREE_ROWS, PagedRows, RowGroup
 from specframe_kernels.launch import (
+    MULTIPROCESSORS,
     Pointer,
     Scalar,
     Tile,
@@ -33,7 +34,7 @@ from specframe_kernels.launch import (
 )
 
 _TREE_ROWS = tl.constexpr(MAX_TREE_ROWS)
-_MAX_NODE_PROGRAMS_BESIDE_SPLITS = 132  # more run faster in a launch of their own
+_MAX_NODE_PROGRAMS_BESIDE_SPLITS = MULTIPROCESSORS  # more run faster in a launch of their own
 
 
 class _Tiling(NamedTuple):
@@ -337,7 +338,7 @@ def _attention_kernel(
     if not SPLIT_KV and WINDOW > 0:
         split = tl.maximum(split, split_of(begin))
     while split_start(split) < end:
-        peak, weight, summed = _empty_state(QUERIES, PADDED_DIM)
+        row_max, row_sum, acc = _empty_state(QUERIES, PADDED_DIM)
         # A program that has all the splits takes them in one loop, so that its loads never pause.
         stop = tl.minimum(split_start(split + 1), end) if SPLIT_KV else end
         for first_key in range(tl.maximum(split_start(split), begin), stop, KEYS):
@@ -360,19 +361,19 @@ def _attention_kernel(
                 if BIDIRECTIONAL and not WINDOW_FROM_START:
                     visible &= key_position[None, :] < query_position + WINDOW
             scores = tl.where(visible, scores, -float("inf"))
-            peak, weight, weights, shrink = weigh(
-                scores, SOFTCAP if SOFTCAP > 0 else scale, peak, weight
+            row_max, row_sum, probs, rescale = softmax_step(
+                scores, SOFTCAP if SOFTCAP > 0 else scale, row_max, row_sum
             )
-            summed = tl.dot(weights.to(values.dtype), values, summed * shrink, "ieee")
+            acc = tl.dot(probs.to(values.dtype), values, acc * rescale, "ieee")
             if not SPLIT_KV:  # noqa: SIM102 (decided at compile time, unlike the next)
                 if first_key + KEYS >= tl.minimum(split_start(split + 1), end):
-                    total = merge(total, (peak, weight, summed))
-                    peak, weight, summed = _empty_state(QUERIES, PADDED_DIM)
+                    total = merge(total, (row_max, row_sum, acc))
+                    row_max, row_sum, acc = _empty_state(QUERIES, PADDED_DIM)
                     split += 1
         if SPLIT_KV:
             if AWAITS_LATE:
                 await_inputs(PDL)
-            state = (peak, weight, summed)
+            state = (row_max, row_sum, acc)
             _store_state(partial_sums, partial_terms, first_entry + split, state, is_query, DIM)
             split += split_step
     if not SPLIT_KV:

@@ -103,24 +103,24 @@ def share_of_splits(part: Scalar, parts: Scalar, end: Scalar) -> tuple[Scalar, S
 
 
 @triton.jit
-def weigh(scores: Tile, scale: Scalar, peak: Tile, weight: Tile) -> Tile:
+def softmax_step(scores: Tile, scale: Scalar, row_max: Tile, row_sum: Tile) -> Tile:
     """One step of the online softmax of `scores * scale`, in base 2. `scale` must be positive.
 
-    Gives the new maximum and sum of weights, the keys' weights, and the factor for earlier sums.
+    Gives the new maximum and sum, the unnormalised probabilities, and the factor for earlier sums.
     """
-    new_peak = tl.maximum(peak, tl.ceil(tl.max(scores, axis=1, keep_dims=True) * scale))
-    weights = tl.exp2(tl.fma(scores, scale, -new_peak))
-    shrink = tl.exp2(peak - new_peak)
-    return new_peak, weight * shrink + tl.sum(weights, axis=1, keep_dims=True), weights, shrink
+    new_max = tl.maximum(row_max, tl.ceil(tl.max(scores, axis=1, keep_dims=True) * scale))
+    probs = tl.exp2(tl.fma(scores, scale, -new_max))
+    rescale = tl.exp2(row_max - new_max)
+    return new_max, row_sum * rescale + tl.sum(probs, axis=1, keep_dims=True), probs, rescale
 
 
 @triton.jit
 def merge(total: Tile, part: Tile) -> Tile:
     """The state of the splits so far, and that of the next one, as one."""
-    peak = tl.maximum(total[0], part[0])
-    left = tl.exp2(total[0] - peak)
-    right = tl.exp2(part[0] - peak)
-    return peak, total[1] * left + part[1] * right, total[2] * left + part[2] * right
+    row_max = tl.maximum(total[0], part[0])
+    left = tl.exp2(total[0] - row_max)
+    right = tl.exp2(part[0] - row_max)
+    return row_max, total[1] * left + part[1] * right, total[2] * left + part[2] * right
 
 
 @triton.jit
@@ -148,34 +148,34 @@ def _reduce_kernel(
     count = split_of(tl.load(positions + first_row + last_row)) + 1
     await_inputs(PDL)
     dims = tl.arange(0, PADDED_DIM)
-    peak = tl.full([], EMPTY, tl.float32)
-    weight = 0.0
-    summed = tl.zeros([PADDED_DIM], tl.float32)
+    row_max = tl.full([], EMPTY, tl.float32)
+    row_sum = 0.0
+    acc = tl.zeros([PADDED_DIM], tl.float32)
     for first in range(0, count, _SPLITS_PER_LOAD):
         # Since rescaling is exact, several splits can be brought to their common maximum at once.
         # Their loads are then all in flight together, and only the additions follow each other.
         entry = index * splits + first
         parts = ()
-        new_peak = peak
+        new_max = row_max
         for step in tl.static_range(_SPLITS_PER_LOAD):
             exists = first + step < count
-            own_peak = tl.load(partial_terms + (entry + step) * 2, exists, EMPTY)
-            own_weight = tl.load(partial_terms + (entry + step) * 2 + 1, exists, 0.0)
+            own_max = tl.load(partial_terms + (entry + step) * 2, exists, EMPTY)
+            own_sum = tl.load(partial_terms + (entry + step) * 2 + 1, exists, 0.0)
             sums = tl.load(
                 partial_sums + (entry + step) * DIM + dims, only_if(exists, dims < DIM), 0.0
             )
-            parts += ((own_peak, own_weight, sums),)  # type: ignore[assignment]
-            new_peak = tl.maximum(new_peak, own_peak)
-        shrink = tl.exp2(peak - new_peak)
-        peak = new_peak
-        weight *= shrink
-        summed *= shrink
+            parts += ((own_max, own_sum, sums),)  # type: ignore[assignment]
+            new_max = tl.maximum(new_max, own_max)
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum *= rescale
+        acc *= rescale
         for step in tl.static_range(_SPLITS_PER_LOAD):
-            share = tl.exp2(parts[step][0] - peak)
-            weight += share * parts[step][1]
-            summed += share * parts[step][2]
+            share = tl.exp2(parts[step][0] - row_max)
+            row_sum += share * parts[step][1]
+            acc += share * parts[step][2]
     tl.store(
         out + (first_row * HEADS + index) * DIM + dims,
-        normalize((peak, weight, summed)),
+        normalize((row_max, row_sum, acc)),
         mask=dims < DIM,
     )

@@ -14,7 +14,7 @@ _MAX_WEIGHTS_TO_DEQUANTIZE = 2**27  # the copy is not in the memory budget
 
 
 def is_faster_dequantized(rows: torch.Tensor, weight: QuantizedWeight) -> bool:
-    """Whether to make a passing 16-bit copy of the matrix, for cuBLAS to multiply by."""
+    """Whether to make a passing 16-bit copy of the matrix, for a 16-bit GEMM to multiply by."""
     is_small = weight.outputs * weight.inputs <= _MAX_WEIGHTS_TO_DEQUANTIZE
     is_tuned = rows.element_size() == 2 and is_hopper(rows.device)
     return is_tuned and is_small and len(rows) >= _MIN_ROWS_TO_DEQUANTIZE

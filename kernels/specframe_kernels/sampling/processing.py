@@ -10,7 +10,7 @@ from specframe_kernels.checks import INTEGERS, check_tensor
 from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses_triton
 from specframe_kernels.sampling.ancestors import path_mask_reference
 from specframe_kernels.sampling.blocks import row_pointer
-from specframe_kernels.sampling.editing import edit_logits
+from specframe_kernels.sampling.edit_kernel import edit_logits
 from specframe_kernels.sampling.edits import LANE, NO_EDITS, Edits, load_lanes
 from specframe_kernels.sampling.options import Features
 from specframe_kernels.sampling.pools import (
