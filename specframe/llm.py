@@ -202,7 +202,7 @@ class LLM:
 
 
 def drafts_trees(llm: LLM) -> bool:
-    return llm._engine.spec.largest_tree.num_nodes > 0
+    return llm._engine.drafts_trees
 
 
 def stream_with_origins(

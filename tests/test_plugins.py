@@ -216,7 +216,7 @@ def test_a_users_own_class_is_captured_if_it_says_so(tiny, claim):
 
     graphs = tiny_llm(tiny, Own, platform=WITH_GRAPHS)._engine.runner.graphs
     assert calls
-    assert any("draft" in phases for _, phases in graphs._graphs) == bool(claim)
+    assert any("draft" in phases for _, phases, _ in graphs._graphs) == bool(claim)
 
 
 def test_half_a_layer_of_another_family_is_refused(tmp_path):

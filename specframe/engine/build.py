@@ -208,8 +208,7 @@ def _build(
         planner=_request_draft_planner(spec, batch, uses_graphs=graph_backend is not None),
         clock=platform.clock,
     )
-    with torch.inference_mode():
-        runner.capture_graphs(engine.step_limits())
+    engine.capture_graphs()
 
     if kv_tokens < target.max_model_len and loaded.warns_of_small_pool:
         log.warning("the KV pool limits a request's length", max_model_len=kv_tokens)

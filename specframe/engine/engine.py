@@ -18,7 +18,6 @@ from specframe.engine.step_limits import step_limits
 from specframe.executor.async_output import SampledTokens
 from specframe.executor.device import device_context
 from specframe.executor.model_runner import ModelRunner
-from specframe.executor.padding_steps import StepLimits
 from specframe.executor.timing import Clock, PhaseTimer
 from specframe.scheduler.output import SchedulerOutput
 from specframe.scheduler.scheduler import Scheduler
@@ -69,6 +68,15 @@ class Engine:
     def has_requests(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def has_first_use_costs(self) -> bool:
+        """Whether a step can have to compile a kernel or to capture a graph."""
+        return self.device.type == "cuda" or self.runner.graphs is not None
+
+    @property
+    def drafts_trees(self) -> bool:
+        return self.spec.largest_tree.num_nodes > 0
+
     def add(self, request: EngineRequest) -> None:
         if not request.is_finished:
             self._requests[request.id] = request
@@ -91,8 +99,18 @@ class Engine:
             draft_counts=self._spec_stats.counts(),
         )
 
-    def step_limits(self) -> StepLimits:
-        return step_limits(self.scheduler, self.draft_length, self._planner)
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        """Those of greedy steps. Others are captured when they are used."""
+        self.runner.capture_graphs(step_limits(self.scheduler, self.draft_length, self._planner))
+
+    @torch.inference_mode()
+    def warm_up(self, max_logprobs: int) -> int:
+        """Compile and capture all that a later step can need. Gives the number of graphs."""
+        limits = step_limits(self.scheduler, self.draft_length, self._planner)
+        with device_context(self.device):
+            self.runner.warm_up(limits, max_logprobs)
+        return self.runner.graphs.num_graphs if self.runner.graphs else 0
 
     @torch.inference_mode()
     def step(self) -> list[EngineRequest]:

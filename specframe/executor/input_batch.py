@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from specframe.config.speculative import MAX_DRAFTS
 from specframe.contract.context import Target
@@ -97,6 +99,10 @@ class InputBatch:
         self.page_table[slot].zero_()[: len(request.pages)].copy_(self.upload(request.pages))
         if self.states is not None:
             self.states.add_request(request)
+
+    def set_grammar_masks(self, slots: list[int], masks: NDArray[np.int32]) -> None:
+        """`masks` is [requests, rows, ceil(vocab / 32)]."""
+        self.sampling_pools.bitmask[self.upload(slots), : masks.shape[1]] = self.upload(masks)
 
     def add_pages(self, new_pages: Sequence[NewPage]) -> None:
         if new_pages:

@@ -20,6 +20,7 @@ from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.device_step import DeviceStep, StepShape
 from specframe.executor.input_batch import InputBatch, SlotBuffer
 from specframe.executor.padding_steps import PaddingStep, PaddingSteps, StepLimits
+from specframe.executor.padding_uploads import warm_up_uploads
 from specframe.executor.prefill_inputs import PrefillPacker
 from specframe.executor.sampling_variants import ExactVariants, ServingVariants
 from specframe.executor.step_launcher import StepLauncher
@@ -126,11 +127,14 @@ class ModelRunner:
 
     def warm_up(self, limits: StepLimits, max_logprobs: int) -> None:
         """Compile and capture all that a later step can need."""
+        max_logprobs = min(max_logprobs, self.batch.vocab_size)
+        warm_up_uploads(self.batch)
         steps = self._padding_steps(limits)
         self._run_on_padding(steps.for_serving(max_logprobs))
         if self._deferred_update is not None:
+            self._deferred_update.reset(self.batch.padding_slot)
             self._deferred_update.warm_up(self.graphs, max_rows=math.inf)
-        self._variants = ServingVariants(steps.usual(), max_logprobs)
+        self._variants = ServingVariants(steps.common_shapes(), max_logprobs)
         if self.graphs is not None:
             self.graphs.is_complete = True
         DeviceEvent(self.batch.device, self._clock).synchronize()
@@ -224,9 +228,7 @@ class ModelRunner:
         return replace(step, launcher=launcher)
 
     def set_grammar_masks(self, slots: list[int], masks: NDArray[np.int32]) -> None:
-        """`masks` is [requests, rows, ceil(vocab / 32)]."""
-        bitmask = self.batch.sampling_pools.bitmask
-        bitmask[self.batch.upload(slots), : masks.shape[1]] = self.batch.upload(masks)
+        self.batch.set_grammar_masks(slots, masks)
 
     def execute(self, step: PreparedStep) -> AsyncOutput:
         scheduled = step.scheduled

@@ -12,7 +12,7 @@ from specframe.core.math_utils import cdiv
 from specframe.executor.device_step import StepShape
 from specframe.executor.input_batch import InputBatch
 from specframe.executor.prefill_inputs import PrefillPacker, padding_chunk
-from specframe.executor.sampling_variants import general, sampled
+from specframe.executor.sampling_variants import with_all_features, with_sampling
 from specframe.executor.step_shapes import StepShapes
 from specframe.scheduler.output import PrefillChunk
 from specframe.spec_decode.cascade import SpecComponents
@@ -70,7 +70,7 @@ class PaddingSteps:
             steps += [PaddingStep(self._decode(batch_size, size)) for size in sizes]
         return list(dict.fromkeys(steps))
 
-    def usual(self) -> list[StepShape]:
+    def common_shapes(self) -> list[StepShape]:
         """The greedy shapes that are common enough for graphs that do no more than they must."""
         shapes = [step.shape for step in self.greedy()]
         if self.spec.cpu_drafters:
@@ -83,20 +83,20 @@ class PaddingSteps:
 
     def for_serving(self, max_logprobs: int) -> list[PaddingStep]:
         """Every graph of `ServingVariants`, and eager steps that load the remaining kernels."""
-        usual = self.usual()
+        common = self.common_shapes()
         decodes = dict.fromkeys(self._all_decodes())
-        steps = [PaddingStep(shape) for shape in (*usual, *map(sampled, usual))]
-        steps += [PaddingStep(general(shape, max_logprobs)) for shape in decodes]
+        steps = [PaddingStep(shape) for shape in (*common, *map(with_sampling, common))]
+        steps += [PaddingStep(with_all_features(shape, max_logprobs)) for shape in decodes]
         steps += [
-            PaddingStep(general(shape, max_logprobs), chunks)
+            PaddingStep(with_all_features(shape, max_logprobs), chunks)
             for shape, chunks in self._small_prefills()
         ]
         # The variants take turns, since a kernel depends on the rows or the options, seldom both.
         for index, (shape, chunks) in enumerate(self._eager_prefills()):
-            variants = (shape, sampled(shape), general(shape, max_logprobs))
+            variants = (shape, with_sampling(shape), with_all_features(shape, max_logprobs))
             steps.append(PaddingStep(variants[index % len(variants)], chunks))
-        for shape, chunks in self._mixed():
-            variants = (shape, sampled(shape), general(shape, max_logprobs))
+        for shape, chunks in self._decodes_beside_prefill():
+            variants = (shape, with_sampling(shape), with_all_features(shape, max_logprobs))
             steps += [PaddingStep(variant, chunks) for variant in variants]
         return steps
 
@@ -138,11 +138,11 @@ class PaddingSteps:
                 chunks = self._chunks(num_rows, num_chunks)
                 yield PaddingStep(StepShape(batch_size=0, num_drafts=0), chunks)
 
-    def _mixed(self) -> Iterator[PaddingStep]:
+    def _decodes_beside_prefill(self) -> Iterator[PaddingStep]:
         """Chains of each length beside a prefill, which is scored for its prompt logprobs."""
         max_len = self.batch.max_model_len
         chunk = replace(padding_chunk(self.batch, min(8, max_len)), is_first=True, is_last=True)
-        # Triton compiles a kernel apart for addresses that are aligned, as those from 3 on are.
+        # Triton specialises on 16-byte alignment, which the scored ids have from position 3 on.
         starts = itertools.cycle((0, min(3, max_len - 1)))
         sizes = (*self.limits.cascade_sizes[1], *self.limits.request_draft_sizes[1])
         longest = max(size.depth for size in sizes)
@@ -164,7 +164,7 @@ class PaddingSteps:
 
 
 def _ladder(largest: int) -> list[int]:
-    """With a multiple of 16 beside each size, since Triton compiles a kernel apart for those."""
+    """With a multiple of 16 beside each size, since Triton specialises on those."""
     sizes = {largest}
     size = 1
     while size < largest:

@@ -14,11 +14,11 @@ _SAMPLED = Features.RANDOM | Features.FILTERED
 _ALL_FEATURES = _SAMPLED | Features.ADJUSTED | Features.CONSTRAINED
 
 
-def sampled(shape: StepShape) -> StepShape:
+def with_sampling(shape: StepShape) -> StepShape:
     return shape._replace(features=_SAMPLED)
 
 
-def general(shape: StepShape, num_logprobs: int) -> StepShape:
+def with_all_features(shape: StepShape, num_logprobs: int) -> StepShape:
     return shape._replace(features=_ALL_FEATURES, num_logprobs=num_logprobs)
 
 
@@ -36,17 +36,18 @@ class ExactVariants:
 
 
 class ServingVariants:
-    """Few enough to capture them all: a greedy and a sampled graph of the usual shapes, and a
-    general one of every shape.
+    """Few enough graphs to capture them all.
+
+    Every shape has one with all features. The common shapes also have a greedy and a sampled one.
     """
 
-    def __init__(self, usual: Iterable[StepShape], max_logprobs: int) -> None:
-        self._usual = frozenset(usual)
+    def __init__(self, common: Iterable[StepShape], max_logprobs: int) -> None:
+        self._common = frozenset(common)
         self._max_logprobs = max_logprobs
 
     def covering(self, shape: StepShape, *, is_eager: bool) -> StepShape:
         """The cheapest variant that does all that `shape` needs."""
-        has_choice = is_eager or shape._replace(features=Features.GREEDY) in self._usual
+        has_choice = is_eager or shape._replace(features=Features.GREEDY) in self._common
         if has_choice and shape.num_logprobs is None and shape.features in _SAMPLED:
-            return shape if shape.features == Features.GREEDY else sampled(shape)
-        return general(shape, max(self._max_logprobs, shape.num_logprobs or 0))
+            return shape if shape.features == Features.GREEDY else with_sampling(shape)
+        return with_all_features(shape, max(self._max_logprobs, shape.num_logprobs or 0))

@@ -1,6 +1,7 @@
 """The `Step` that a `Worker` is given: it launches phases, from a CUDA graph where it can."""
 
-from typing import get_args
+from collections.abc import Hashable
+from typing import Literal, get_args
 
 from specframe.contract.step_data import Drafts
 from specframe.contract.worker import Phase
@@ -27,16 +28,14 @@ class StepLauncher:
         self._step = step
         self._graphs = graphs if step.uses_graphs else None
         self._pending = list(self.phases)
-        self._graph_shape = self.shape
-        if "draft" not in self.phases:
-            self._forget_drafters()
+        self._buffered = None if "draft" in self.phases else _buffered(cpu_drafts)
 
     def after_drafting(self, step: DeviceStep, drafts: Drafts | None) -> "StepLauncher":
         """A launcher for the phases that are left, with `step` in place of this one's."""
         launcher = StepLauncher(step, self._graphs, drafts)
         launcher.phases = self.phases
         launcher._pending = self._pending
-        launcher._forget_drafters()
+        launcher._buffered = _buffered(drafts)
         return launcher
 
     def launch(self, *phases: Phase) -> None:
@@ -64,17 +63,22 @@ class StepLauncher:
 
     def _run(self, phases: tuple[Phase, ...], *, can_capture: bool) -> None:
         if can_capture and self._graphs is not None:
-            key = (self._graph_shape, phases)
+            key = self._graph_key(phases)
             self.state = self._graphs.run(key, DeviceStep.run, self._step, phases, self.state)
         else:
             self.state = self._step.run(phases, self.state)
         if phases == ("draft",):
-            self._forget_drafters()
+            self._buffered = _buffered(self.state.drafts)
         del self._pending[: len(phases)]
 
-    def _forget_drafters(self) -> None:
+    def _graph_key(self, phases: tuple[Phase, ...]) -> Hashable:
         """Drafts that are in the buffers are verified by one graph, whoever put them there."""
-        has_probs = self.state.drafts is not None and self.state.drafts.probs is not None
-        self._graph_shape = self.shape._replace(
-            has_request_drafts=False, drafts_on_device=has_probs
-        )
+        shape = self.shape
+        if self._buffered is not None:
+            shape = shape._replace(has_request_drafts=False, drafts_on_device=False)
+        return shape, phases, self._buffered
+
+
+def _buffered(drafts: Drafts | None) -> Literal["tokens", "tokens and probs"]:
+    """What the draft buffers hold, once drafting is over."""
+    return "tokens" if drafts is None or drafts.probs is None else "tokens and probs"

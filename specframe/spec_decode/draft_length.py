@@ -1,7 +1,7 @@
 """Choosing the size of the drafts: the chain or tree that gives the most tokens a second."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -57,7 +57,7 @@ class SizeChoice(NamedTuple):
     decodes_only: bool = False
 
 
-class DraftLengthPolicy:
+class DraftLengthPolicy(ABC):
     @abstractmethod
     def sizes(self, batch_size: int) -> list[DraftSize]:
         """All that it may choose for such a batch."""
@@ -65,13 +65,15 @@ class DraftLengthPolicy:
     @abstractmethod
     def choose(self, batch_size: int) -> SizeChoice: ...
 
-    def add_requests(self, count: int) -> None:
+    def add_requests(self, count: int) -> None:  # noqa: B027 (optional)
         """Learn that `count` requests were admitted."""
 
-    def record(self, batch_size: int, k: int, seconds: float, accepted: Sequence[int]) -> None:
+    def record(  # noqa: B027 (optional)
+        self, batch_size: int, k: int, seconds: float, accepted: Sequence[int]
+    ) -> None:
         """Learn from a step that verified a chain of `k` drafts for each of its requests."""
 
-    def record_trees(
+    def record_trees(  # noqa: B027 (optional)
         self, batch_size: int, size: DraftSize, seconds: float, trees: Sequence[VerifiedTree]
     ) -> None:
         """Learn from a step that verified trees of at most `size`."""

@@ -165,7 +165,7 @@ def test_graphs_stop_at_the_batch_that_fits_and_a_warm_up_changes_no_state(hybri
     llm = tiny_llm(hybrid, num_pages=50, max_num_batched_tokens=32, platform=WITH_GRAPHS)
     warm_up(llm._engine, max_logprobs=5)
     graphs = llm._engine.runner.graphs
-    assert max(shape.batch_size for shape, _ in graphs._graphs) == llm._engine.max_num_seqs == 3
+    assert max(shape.batch_size for shape, *_ in graphs._graphs) == llm._engine.max_num_seqs == 3
     when_ready = graphs.num_warm_ups
     assert ids(llm.generate(PROMPTS, SEEDED)) == ids(plain)
     assert graphs.num_warm_ups == when_ready

@@ -212,7 +212,7 @@ def test_steps_overlap_until_a_prediction_is_found_and_then_replay_one_graph(tin
     engine.overlap = True
     engine._planner = RequestDraftPlanner(max_drafts=31, costs=GPU_ROW_COSTS, uses_graphs=True)
     graphs = engine.runner.graphs._graphs
-    assert not any(shape.num_drafts for shape, _ in graphs)
+    assert not any(shape.num_drafts for shape, *_ in graphs)
     (plain,) = plain_llm(tiny).generate(PROMPTS[:1], LETTERS)
     for _ in ("capture", "replay"):
         pieces = llm.stream(PROMPTS[0], replace(LETTERS, prediction=plain.text[20:]))
@@ -220,7 +220,7 @@ def test_steps_overlap_until_a_prediction_is_found_and_then_replay_one_graph(tin
         assert_same_outputs([steps[-1][0].output], [plain])
         assert [num_in_flight for _, num_in_flight in steps[:20]] == [1] * 20
         assert len(steps) < 30
-    assert [shape.num_drafts for shape, _ in graphs if shape.num_drafts] == [31]
+    assert [shape.num_drafts for shape, *_ in graphs if shape.num_drafts] == [31]
 
 
 def test_a_head_drafts_as_before_after_predicted_steps(tmp_path, monkeypatch):

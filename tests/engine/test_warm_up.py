@@ -106,8 +106,7 @@ def test_its_steps_also_run_without_graphs(tmp_path, family):
     folder = save_tiny_model(tmp_path, family, **OTHER_FAMILIES.get(family, {}))
     llm = tiny_llm(folder, **mode_settings("plain", folder), max_num_batched_tokens=64)
     expected = llm.generate(["abc"] * len(PARAMS), PARAMS)
-    with torch.inference_mode():
-        llm._engine.runner.warm_up(llm._engine.step_limits(), max_logprobs=5)
+    llm._engine.warm_up(max_logprobs=5)
     assert ids(llm.generate(["abc"] * len(PARAMS), PARAMS)) == ids(expected)
 
 
