@@ -91,7 +91,7 @@ def test_the_gemm_multiplies_by_the_values(
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_tiling_for_long_prefills_multiplies_by_the_values(monkeypatch, dtype):
-    tiling = choose_quantized_tiling(8192, 4096, 4, torch.device(TRITON.device))
+    tiling = choose_quantized_tiling(8192, 4096, 4, TRITON.tensor([]).device)
     monkeypatch.setattr(gemm_module, "choose_quantized_tiling", lambda *sizes: tiling)
     weight, values = random_weight("int4 with zeros", 144, 200)
     rows = torch.randn(260, 200).to(TRITON.device, dtype)

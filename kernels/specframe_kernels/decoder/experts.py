@@ -199,7 +199,6 @@ def _grouped_gemm_kernel(
             OUTPUTS=OUTPUTS,
             INPUTS=INPUTS,
             IS_RAGGED=IS_RAGGED,
-            BAND_PER_WARP=False,
         )
     store_outputs(out, total, pair, is_pair, first_output, outputs, GATED)
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from specframe_kernels.decoder.dense_tiling import choose_tiling
 from specframe_kernels.decoder.dequantization import weight_arguments
 from specframe_kernels.decoder.pointwise import silu_and_mul
-from specframe_kernels.decoder.quantized_dot import dot_quantized
+from specframe_kernels.decoder.quantized_dot import dot_quantized, prefetch_codes
 from specframe_kernels.decoder.quantized_tiling import choose_quantized_tiling
 from specframe_kernels.decoder.quantized_weight import BAND_OUTPUTS, QuantizedWeight, Weight
 from specframe_kernels.decoder.tiles import (
@@ -32,6 +32,7 @@ from specframe_kernels.launch import (
 
 _ROW_TILES_PER_GROUP = tl.constexpr(8)  # neighbouring programs share rows and weights in L2
 _REFERENCE_SLAB_WEIGHTS = 2**19
+_PREFETCH_BYTES = 8 * 2**20  # of a quantised matrix, before a few rows are ready
 
 
 def gemm(
@@ -69,6 +70,7 @@ def gemm(
         bias=bias,
         out=out,
         num_rows=num_rows,
+        prefetch_bytes=_PREFETCH_BYTES // outputs * BAND_OUTPUTS if num_rows <= 16 else 0,
         outputs=outputs,
         inputs=inputs,
         GATED=gated,
@@ -76,7 +78,6 @@ def gemm(
         OUTPUTS=tiling.outputs,
         INPUTS=depth,
         IS_RAGGED=inputs % depth != 0,
-        BAND_PER_WARP=tiling.rows <= 16 and tiling.outputs == BAND_OUTPUTS * tiling.warps,
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )
@@ -119,7 +120,7 @@ def dot_rows(
     return total
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "prefetch_bytes"])
 def _gemm_kernel(
     rows: Pointer,
     weight: Pointer,
@@ -129,6 +130,7 @@ def _gemm_kernel(
     bias: Pointer,
     out: Pointer,
     num_rows: Scalar,
+    prefetch_bytes: Scalar,
     outputs: Scalar,
     inputs: Scalar,
     BITS: tl.constexpr,
@@ -140,7 +142,6 @@ def _gemm_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     IS_RAGGED: tl.constexpr,
-    BAND_PER_WARP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     per_group = _ROW_TILES_PER_GROUP * tl.cdiv(outputs, OUTPUTS)
@@ -150,6 +151,8 @@ def _gemm_kernel(
     row = ((first_tile + within % row_tiles) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     first_output = within // row_tiles * OUTPUTS
     output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
+    if PDL and scales is not None:
+        prefetch_codes(weight, prefetch_bytes, first_output, outputs, inputs, BITS, GATED, OUTPUTS)
     await_inputs(PDL)
 
     starts = rows + row * inputs
@@ -176,7 +179,6 @@ def _gemm_kernel(
             OUTPUTS=OUTPUTS,
             INPUTS=INPUTS,
             IS_RAGGED=IS_RAGGED,
-            BAND_PER_WARP=BAND_PER_WARP,
         )
     if bias is not None:
         total += tl.load(bias + output).to(tl.float32)[None, :]

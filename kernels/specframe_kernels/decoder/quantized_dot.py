@@ -1,9 +1,8 @@
 """The GEMM's inner loop for a `QuantizedWeight`, which it dequantises in registers.
 
 A weight is rounded to the rows' dtype and then multiplied as in the 16-bit GEMM, in the same order
-under every tiling. The weights are the left operand, the only one that Hopper's large instructions
-take from registers. A warp then has at least two bands. For a few rows, `BAND_PER_WARP` makes them
-the right operand, so that twice as many warps share the dequantising.
+under every tiling. The weights are the left operand, the only one that Hopper's tensor cores take
+from registers.
 
 Triton unpacks in the tensor cores' layout only if every input of the unpacking is a load or a
 constant, and else takes the result through shared memory. tests/kernels/test_compilation.py looks
@@ -24,6 +23,13 @@ from specframe_kernels.decoder.tiles import weight_rows_of
 from specframe_kernels.launch import Pointer, Scalar, Tile
 
 _BAND = tl.constexpr(BAND_OUTPUTS)
+
+_PREFETCH_PTX = tl.constexpr("""{
+    .reg .pred asks;
+    setp.gt.s32 asks, $2, 0;
+    @asks cp.async.bulk.prefetch.L2.global [$1], $2;
+    mov.b32 $0, 0;
+}""")
 
 
 @triton.jit
@@ -50,6 +56,26 @@ def _load_by_word(
 
 
 @triton.jit
+def prefetch_codes(
+    codes: Pointer,
+    num_bytes: Scalar,
+    first_output: Scalar,
+    outputs: Scalar,
+    inputs: Scalar,
+    BITS: tl.constexpr,
+    GATED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    """Start moving the first `num_bytes` of each of a tile's bands into L2. It needs sm_90."""
+    band = weight_rows_of(first_output // _BAND, tl.cdiv(outputs, _BAND), OUTPUTS // _BAND, GATED)
+    band_words = words_per_band(inputs, BITS)
+    starts = codes + band.to(tl.int64)[:, None] * band_words
+    # A tile has 16 threads for each band, and one of them asks.
+    sizes = tl.where(tl.arange(0, 16) == 0, tl.minimum(num_bytes // 16 * 16, 4 * band_words), 0)
+    tl.inline_asm_elementwise(_PREFETCH_PTX, "=r,l,r", [starts, sizes[None, :]], tl.int32, False, 1)
+
+
+@triton.jit
 def dot_quantized(
     rows: Tile,
     is_row: Tile,
@@ -69,7 +95,6 @@ def dot_quantized(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     IS_RAGGED: tl.constexpr,
-    BAND_PER_WARP: tl.constexpr,
 ) -> Tile:
     """[M, OUTPUTS] float32 in the order of `weight_rows_of`, from pointers [M, 1] to M rows."""
     ROWS: tl.constexpr = rows.shape[0]
@@ -91,7 +116,7 @@ def dot_quantized(
     rows += column
     span_start = tl.arange(0, INPUTS // SPAN)[None, :] * SPAN
 
-    total = tl.zeros([ROWS, OUTPUTS] if BAND_PER_WARP else [OUTPUTS, ROWS], tl.float32)
+    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for step in range(tl.cdiv(inputs, INPUTS)):
         first = step * INPUTS
         if IS_RAGGED:
@@ -108,10 +133,7 @@ def dot_quantized(
         if zeros is not None:
             zero = _load_by_word(zeros, scale_columns, group, scale_column, position, has_scale)
         factors = dequantize_tile(words, byte, nibble_shift, scale, zero, BITS, SPAN, values.dtype)
-        if BAND_PER_WARP:
-            total = tl.dot(values, tl.trans(factors), total, "ieee")
-        else:
-            total = tl.dot(factors, tl.trans(values), total, "ieee")
+        total = tl.dot(factors, tl.trans(values), total, "ieee")
         if HAS_PTX:
             # Reading the sums makes this step's multiplications finish. Triton 3.6 would let the
             # next step overwrite weights that they have yet to read (triton-lang/triton#9433).
@@ -119,8 +141,6 @@ def dot_quantized(
                 "mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1
             )
 
-    if BAND_PER_WARP:
-        total = tl.trans(total)
     if GATED:  # from bands of gates and of values in turn
         total = tl.permute(tl.reshape(total, [OUTPUTS // (2 * _BAND), 2, _BAND, ROWS]), 0, 2, 1, 3)
     return tl.trans(tl.reshape(total, [OUTPUTS, ROWS]))

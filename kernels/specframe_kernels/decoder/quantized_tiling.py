@@ -22,19 +22,19 @@ def is_faster_dequantized(rows: torch.Tensor, weight: QuantizedWeight) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.device) -> Tiling:
-    """As measured on an H200, for the Llama-3.1-8B shape. Each warp takes 8 or 16 outputs."""
+    """Each warp dequantises 16 outputs, so a tile has a warp for every 16.
+
+    Time a change in whole steps. For one row, smaller tiles of 4 warps were faster on their own and
+    slower in the 8B shape, probably because dependent launch put several on one multiprocessor.
+    """
     is_narrow = outputs <= 32 * MULTIPROCESSORS
     is_wide = outputs > 64 * MULTIPROCESSORS
     if rows <= 16:
         height = 8 if rows <= 8 else 16
         if is_wide:
-            tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=3)
-        elif is_narrow and rows <= 8:
-            tiling = Tiling(rows=height, outputs=32, inputs=512, stages=4)
-        elif is_narrow or (rows > 8 and bits == 4):
-            tiling = Tiling(rows=height, outputs=32, inputs=256, stages=6)
+            tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=4)
         else:
-            tiling = Tiling(rows=height, outputs=32, inputs=256, stages=4, warps=2)
+            tiling = Tiling(rows=height, outputs=32, inputs=2048 // bits, stages=6, warps=2)
     elif rows <= 128:
         height = 32 if rows <= 32 or (is_narrow and rows <= 64) else 64
         if not is_wide:
