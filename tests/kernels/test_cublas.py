@@ -12,6 +12,7 @@ from specframe_kernels.launch import is_hopper
 def flags():
     matmul = torch.backends.cuda.matmul
     return (
+        torch.backends.cuda.preferred_blas_library().name,
         matmul.allow_bf16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction_split_k,
     )
@@ -23,6 +24,7 @@ def as_on_hopper(monkeypatch):
     monkeypatch.setattr(cublas, "_AGREES", {})
 
 
+@pytest.mark.gpu
 def test_the_programs_flags_are_restored_after_an_error_too(monkeypatch):
     before = flags()
     seen = []
@@ -30,7 +32,7 @@ def test_the_programs_flags_are_restored_after_an_error_too(monkeypatch):
     rows = torch.zeros(2, 8, dtype=torch.bfloat16)
     with pytest.raises(ZeroDivisionError):
         cublas.linear_without_split_k(rows, rows, None)
-    assert seen == [(False, False)]
+    assert seen == [("Cublaslt", False, False)]
     assert flags() == before
 
 

@@ -5,6 +5,7 @@ cuBLAS does not promise that order, so it is compared with ours before it is rel
 
 import functools
 import threading
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -46,17 +47,29 @@ def linear_without_split_k(
     flags = torch.backends.cuda.matmul
     kind = "bf16" if rows.dtype == torch.bfloat16 else "fp16"
     flag = f"allow_{kind}_reduced_precision_reduction"
-    if bias is None:  # torch tells cuBLAS of the flag only in a product with a bias
-        bias = _zero_bias(len(weight), weight.dtype, weight.device)
     with _FLAGS_LOCK:
+        library = torch.backends.cuda.preferred_blas_library()
         allowed = (getattr(flags, flag), getattr(flags, f"{flag}_split_k"))
+        _use_up_the_warning()
+        torch.backends.cuda.preferred_blas_library("cublaslt")  # only it can be told
         setattr(flags, flag, (False, False))
         try:
             return F.linear(rows, weight, bias)
         finally:
             setattr(flags, flag, allowed)
+            torch.backends.cuda.preferred_blas_library(library)
 
 
 @functools.cache
-def _zero_bias(outputs: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.zeros(outputs, dtype=dtype, device=device)
+def _use_up_the_warning() -> None:
+    """torch prints once that choosing a library is experimental, which is not the user's doing.
+
+    Only within a tensor's method does that go through Python's warnings, where it can be dropped.
+    """
+
+    def choose(value: float) -> float:
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        return value
+
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, device="cpu").apply_(choose)
