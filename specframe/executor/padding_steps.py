@@ -142,7 +142,7 @@ class PaddingSteps:
         """Chains of each length beside a prefill, which is scored for its prompt logprobs."""
         max_len = self.batch.max_model_len
         chunk = replace(padding_chunk(self.batch, min(8, max_len)), is_first=True, is_last=True)
-        # Triton specialises on 16-byte alignment, which the scored ids have from position 3 on.
+        # It scores 8 rows or 5, since Triton specialises on whether 16 divides the logits' stride.
         starts = itertools.cycle((0, min(3, max_len - 1)))
         sizes = (*self.limits.cascade_sizes[1], *self.limits.request_draft_sizes[1])
         longest = max(size.depth for size in sizes)

@@ -1,19 +1,15 @@
 """After a server's warm-up, no request compiles a kernel or captures a graph."""
 
 import copy
-import gc
-import itertools
-import random
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 import triton
 
-from specframe import Drafter, Drafts, SamplingParams
-from specframe.engine.loop import EngineLoop
+from specframe import Drafter, Drafts
 from specframe.engine.warm_up import warm_up
-from specframe.spec_decode.draft_length import SizeChoice
 from specframe_kernels import token_logprobs
 from support.graphs import WITH_GRAPHS
 from support.models import (
@@ -25,61 +21,16 @@ from support.models import (
     tiny_llm,
 )
 from support.policy import choose_lengths
-
-BASE = SamplingParams(max_tokens=12, ignore_eos=True, seed=5)
-PARAMS = [
-    replace(BASE, temperature=0),
+from support.traffic import (
     BASE,
-    replace(BASE, top_k=9, top_p=0.9),
-    replace(BASE, temperature=0, logprobs=0),
-    replace(BASE, logprobs=3),
-    replace(BASE, frequency_penalty=0.7, logit_bias={4: 3.0}),
-    replace(BASE, regex="[a-c]{3}, and then [a-c]{4}", max_tokens=20),
-    replace(BASE, temperature=0, allowed_token_ids=[7, 8], prediction="'(" * 8),
-    replace(BASE, temperature=0, prompt_logprobs=2),
-]
-TREE = {"max_total_draft_tokens": 11}
+    PARAMS,
+    mode_settings,
+    prompts_up_to,
+    run_traffic,
+    try_every_draft_size,
+)
+
 MODES = ["plain", "ngram", "itself", "rejection", "tree", "cascade", "merged"]
-
-
-def mode_settings(mode, tiny):
-    itself = {"method": "draft_target", "model": tiny, "num_speculative_tokens": 3}
-    ngram = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
-    speculative = {
-        "plain": None,
-        "ngram": ngram,
-        "itself": itself,
-        "rejection": itself | {"acceptance": "rejection", "adaptive": False},
-        "tree": itself | TREE | {"adaptive": False},
-        "cascade": [ngram, itself],
-        "merged": [ngram | TREE, itself],
-    }
-    return {"speculative_config": speculative[mode], "max_num_seqs": 4, "max_model_len": 64}
-
-
-def try_every_draft_size(engine):
-    sizes = itertools.cycle(engine.draft_length.sizes(1))
-    engine.draft_length.choose = lambda batch_size: SizeChoice(next(sizes))
-
-
-def run_traffic(llm, prompts):
-    """Each kind of request alone, and then all kinds as they arrive beside each other."""
-    outputs = [llm.generate(prompts[:1], params)[0] for params in PARAMS]
-    pairs = zip(prompts, itertools.cycle(PARAMS))
-    requests = [llm._make_request(prompt, params, is_chat=False) for prompt, params in pairs]
-    waiting = list(requests)
-    arrivals = random.Random(0)
-    with EngineLoop(llm._engine) as loop:
-        while waiting:
-            loop.add(waiting.pop())
-            for _ in loop:
-                while waiting and arrivals.random() < 0.3:
-                    loop.add(waiting.pop())
-    return outputs + [request.output.result for request in requests]
-
-
-def prompts_up_to(longest):
-    return random_prompts(random.Random(0).choices(range(1, longest), k=18))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -181,4 +132,6 @@ def test_no_request_loads_a_kernel(tiny, mode, enforce_eager, caplog):
 
 
 def triton_kernels():
-    return [each for each in gc.get_objects() if type(each) is triton.JITFunction]
+    modules = [x for name, x in sys.modules.items() if name.startswith("specframe_kernels")]
+    members = (member for module in modules for member in vars(module).values())
+    return [each for each in members if isinstance(each, triton.JITFunction)]

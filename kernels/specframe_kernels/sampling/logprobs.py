@@ -78,7 +78,7 @@ def _top_ids(logits: torch.Tensor, top_n: int) -> torch.Tensor:
     return ids[..., :top_n]
 
 
-@triton.jit(do_not_specialize=["rows", "top_n"])
+@triton.jit(do_not_specialize=["rows", "top_n"], do_not_specialize_on_alignment=["tokens"])
 def _logprobs_kernel(
     logits: Pointer,
     request_stride: Scalar,
