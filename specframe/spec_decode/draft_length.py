@@ -26,6 +26,7 @@ _TRIAL_TIME_SHARE = 0.003
 # New requests bring new text, so a drafter that is off gets this many drafts to show its worth.
 _NUM_PROBE_DRAFTS = 4
 _PROBE_TIME_SHARE = 0.02
+_MAX_PROBE_BACKOFF = 4  # after n probes in vain, the next waits n times as long
 _NOTICEABLE_SECONDS = 1e-3
 # A large tree is slow to try, so it is tried only if the one below is this close to the best size.
 _PROMISING_SPEED = 0.97
@@ -109,6 +110,7 @@ class AdaptiveLength(DraftLengthPolicy):
         self._num_new_requests = 0  # since the last probe
         self._probe_steps_left = 0
         self._steps_since_probe = math.inf
+        self._num_probes_in_vain = 0
 
     def sizes(self, batch_size: int) -> list[DraftSize]:
         max_nodes = self._max_tree_rows // batch_size - 1
@@ -214,11 +216,13 @@ class AdaptiveLength(DraftLengthPolicy):
         self._steps_since_probe += 1
         if not is_off:
             self._probe_steps_left = 0
+            self._num_probes_in_vain = 0
         elif self._num_new_requests >= batch_size:
             num_steps = cdiv(_NUM_PROBE_DRAFTS, batch_size)
             cheapest = min(ratio for size, ratio in costs.ratios.items() if size.depth)
             wasted_steps = num_steps * (cheapest / costs.ratios[_NO_DRAFTS] - 1)
-            if self._steps_since_probe >= wasted_steps / _PROBE_TIME_SHARE:
+            backoff = min(max(self._num_probes_in_vain, 1), _MAX_PROBE_BACKOFF)
+            if self._steps_since_probe >= backoff * wasted_steps / _PROBE_TIME_SHARE:
                 self._start_probe(num_steps)
         self._probe_steps_left -= 1
         return self._probe_steps_left >= 0
@@ -226,6 +230,7 @@ class AdaptiveLength(DraftLengthPolicy):
     def _start_probe(self, num_steps: int) -> None:
         self._probe_steps_left = num_steps
         self._steps_since_probe = 0
+        self._num_probes_in_vain += 1  # until it turns the drafter on
         self._num_new_requests = 0
         # The old counts are of other text, so they weigh no more than one draft now.
         scale = 1 / max(self._num_reached[0], 1)

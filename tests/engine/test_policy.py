@@ -99,7 +99,7 @@ def test_short_requests_do_not_keep_a_useless_drafter_on(cost_per_draft):
         k = policy.choose(1).size.depth
         policy.record(1, k, 1 + cost_per_draft * k, [0])
         seconds += 1 + cost_per_draft * k
-    assert seconds < 6000 * 1.04
+    assert seconds < 6000 * 1.025
 
 
 def draw_tree(generator, size, first_choice, other_choice):
