@@ -38,8 +38,10 @@ def without_prefill(cases: list[BenchCase]) -> Iterator[None]:
         for layers in (engine.runner.kv_layers, *drafters):
             caches |= {id(layer): layer for layer in layers}
     for layer in caches.values():
-        if layer.is_floating_point():  # a recurrent layer's entries are bytes
+        if layer.is_floating_point():
             layer.normal_()
+        else:  # a recurrent layer's entries, which only a prefill would clear
+            layer.zero_()
     add_chunk = Scheduler._add_chunk
 
     def last_token_only(allocation: Allocation, budget: int, output: SchedulerOutput) -> int:
