@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch
-from specframe_kernels.sampling.edits import LANE, NO_EDITS, Edits, load_lanes
+from specframe_kernels.sampling.edits import LANE, NO_EDITS, Edits, RowSource, load_lanes
 from specframe_kernels.sampling.pools import NUM_REALS, TEMPERATURE, SamplingBatchInfo
 
 BLOCK = tl.constexpr(256)
@@ -124,7 +124,7 @@ def _summarise_kernel(
     quarter = entries // (BLOCKS * 8)
     lanes = ((first_block + entries // 8 % BLOCKS) * 4 + quarter) * 8 + entries % 8
     await_inputs(PDL)
-    values = load_lanes((row_logits, vocab, marks, patches, row), lanes)
+    values = load_lanes(RowSource(row_logits, vocab, marks, patches, row), lanes)
     values = tl.reshape(values, [4, BLOCKS, 8 * LANE])
     scale = 1.0
     if slots is not None:

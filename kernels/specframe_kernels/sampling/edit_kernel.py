@@ -1,5 +1,7 @@
 """The kernel that turns bias, penalties, min_tokens and grammar masks into edits."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -24,6 +26,16 @@ from specframe_kernels.sampling.pools import (
 
 _LANES_PER_PROGRAM = 1024
 _NUM_WARPS = 4
+
+
+class _Path(NamedTuple):
+    """The way to a row of logits. The first draft and parent are those of its request."""
+
+    drafts: Pointer
+    first_draft: Scalar
+    parents: Pointer
+    first_parent: Scalar
+    row: Scalar
 
 
 def edit_logits(
@@ -131,7 +143,9 @@ def _edit_kernel(
         allowed = tl.load(row_mask + lanes, mask=constrained, other=0xFF).to(tl.int32)
         mark = (allowed ^ 0xFF) << 1
     if lane_table is not None:
-        path = (drafts, request * draft_stride, parents, request * parent_stride, first_row + row)
+        path = _Path(
+            drafts, request * draft_stride, parents, request * parent_stride, first_row + row
+        )
         adjusted = tl.load(lane_table + slot * num_lanes + lanes, mask=inside, other=0)
         adjusted, depth = _add_path(adjusted.to(tl.int32), lanes, path, LANE)
         # The tables of a slot without adjustments still hold an earlier request's.
@@ -164,20 +178,19 @@ def _edit_kernel(
 
 
 @triton.jit
-def _add_path(counts: Tile, bins: Tile, path: Tile, BIN: tl.constexpr) -> tuple[Tile, Scalar]:
-    """Count the drafts that lead to a row, in `bins` of `BIN` ids. Gives the row's depth too.
-
-    `path` is (drafts, the request's offset in them, parents, its offset in those, the row).
-    """
+def _add_path(counts: Tile, bins: Tile, path: _Path, BIN: tl.constexpr) -> tuple[Tile, Scalar]:
+    """Count the drafts that lead to a row, in `bins` of `BIN` ids. Gives the row's depth too."""
     depth = 0
-    if path[0] is not None:
-        row = path[4]
+    if path.drafts is not None:
+        row = path.row
         while row > 0:
-            counts += (bins == tl.load(path[0] + path[1] + row - 1) // BIN).to(tl.int32)
-            if path[2] is None:
+            counts += (bins == tl.load(path.drafts + path.first_draft + row - 1) // BIN).to(
+                tl.int32
+            )
+            if path.parents is None:
                 row -= 1
             else:
-                row, _is_valid = load_parent_row(path[2] + path[3], row)
+                row, _is_valid = load_parent_row(path.parents + path.first_parent, row)
             depth += 1
     return counts, depth
 

@@ -29,6 +29,16 @@ class Edits(NamedTuple):
 NO_EDITS = Edits()
 
 
+class RowSource(NamedTuple):
+    """Where a kernel reads one row's processed logits. `marks` is None without edits."""
+
+    logits: Pointer  # the row's raw ones
+    vocab: Scalar
+    marks: Pointer
+    patches: Pointer
+    row: Scalar  # its index in `marks` and `patches`
+
+
 def count_lanes(vocab: int) -> int:
     """Lanes in a row: as many as the bytes in the 32-bit words of its bitmask."""
     return triton.cdiv(vocab, 32) * 4
@@ -40,29 +50,28 @@ def load_logits(row_logits: Pointer, ids: Tile, vocab: Scalar) -> Tile:
 
 
 @triton.jit
-def load_processed(source: Tile, ids: Tile) -> Tile:
-    """`source` is (the row's raw logits, vocabulary size, marks, patches, the row's index)."""
+def load_processed(source: RowSource, ids: Tile) -> Tile:
     return _load_edited(source, ids, ids // LANE)
 
 
 @triton.jit
-def load_lanes(source: Tile, lanes: Tile) -> Tile:
+def load_lanes(source: RowSource, lanes: Tile) -> Tile:
     """Processed logits as [lanes, 8]. It reads a mark once, where `load_processed` does 8 times."""
     lanes = lanes[:, None]
     return _load_edited(source, lanes * LANE + tl.arange(0, LANE)[None, :], lanes)
 
 
 @triton.jit
-def _load_edited(source: Tile, ids: Tile, lanes: Tile) -> Tile:
-    vocab = source[1]
-    values = load_logits(source[0], ids, vocab)
-    if source[2] is not None:
-        first_lane = source[4].to(tl.int64) * (tl.cdiv(vocab, 32) * 4)
+def _load_edited(source: RowSource, ids: Tile, lanes: Tile) -> Tile:
+    vocab = source.vocab
+    values = load_logits(source.logits, ids, vocab)
+    if source.marks is not None:
+        first_lane = source.row.to(tl.int64) * (tl.cdiv(vocab, 32) * 4)
         # Marks read as vectors would have to pass through shared memory to their lanes' threads.
-        pointers = tl.max_contiguous(source[2] + first_lane + lanes, [1] * len(lanes.shape))
+        pointers = tl.max_contiguous(source.marks + first_lane + lanes, [1] * len(lanes.shape))
         marks = tl.load(pointers, mask=lanes * LANE < vocab, other=0).to(tl.int32)
-        patches = source[3] + first_lane * LANE
+        patches = source.patches + first_lane * LANE
         values = tl.load(patches + ids, mask=(marks & IS_PATCHED) != 0, other=values)
-        if source[2].dtype.element_ty == tl.int16:
+        if source.marks.dtype.element_ty == tl.int16:
             values = tl.where((marks & (2 << (ids & (LANE - 1)))) != 0, -float("inf"), values)
     return values

@@ -83,7 +83,7 @@ def stats_above(row: Tile, pivot: Scalar) -> tuple[Scalar, Scalar, Scalar, Scala
     The compiler drops the work for results that go unused.
     """
     source, scratch, maxima, peak, scale = row
-    vocab = source[1]
+    vocab = source.vocab
     reaches = maxima > pivot
     num_reaching = tl.sum(reaches.to(tl.int32))
     # A lane is one thread's load, so the loops reduce within threads only.
@@ -218,7 +218,7 @@ def bracket_cutoff(
     `masses` are the blocks' masses relative to the row's maximum.
     """
     source, _, maxima, peak, scale = row
-    vocab = source[1]
+    vocab = source.vocab
     top_k = tl.load(integers + slot * NUM_INTEGERS + TOP_K).to(tl.float32)
     top_p = tl.load(reals + slot * NUM_REALS + TOP_P)
     min_p = tl.load(reals + slot * NUM_REALS + MIN_P)

@@ -16,7 +16,7 @@ from specframe_kernels.sampling.blocks import (
     row_pointer,
     summarise_blocks,
 )
-from specframe_kernels.sampling.edits import load_processed
+from specframe_kernels.sampling.edits import RowSource, load_processed
 from specframe_kernels.sampling.filters import (
     FILTER_WARPS,
     bracket_cutoff,
@@ -113,7 +113,7 @@ def _normalise_kernel(
     await_inputs(PDL)
     index = tl.program_id(0)
     row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
-    source = (row_logits, vocab, marks, patches, index)
+    source = RowSource(row_logits, vocab, marks, patches, index)
     slot = tl.load(slots + index // rows)
     scale = inverse_temperature(reals, slot)
     maxima = load_summary(block_maxima, index, vocab, -float("inf"), WIDTH)
@@ -161,7 +161,7 @@ def _probabilities_kernel(
     index = tl.program_id(0)
     ids = tl.program_id(1) * IDS + tl.arange(0, IDS)
     row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
-    values = load_processed((row_logits, vocab, marks, patches, index), ids)
+    values = load_processed(RowSource(row_logits, vocab, marks, patches, index), ids)
     scale = inverse_temperature(reals, tl.load(slots + index // rows))
     probs = relative_mass(values, tl.load(terms + index * 3), scale)
     probs *= tl.load(terms + index * 3 + 2)

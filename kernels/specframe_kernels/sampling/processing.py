@@ -11,7 +11,7 @@ from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses
 from specframe_kernels.sampling.ancestors import path_mask_reference
 from specframe_kernels.sampling.blocks import row_pointer
 from specframe_kernels.sampling.edit_kernel import edit_logits
-from specframe_kernels.sampling.edits import LANE, NO_EDITS, Edits, load_lanes
+from specframe_kernels.sampling.edits import LANE, NO_EDITS, Edits, RowSource, load_lanes
 from specframe_kernels.sampling.options import Features
 from specframe_kernels.sampling.pools import (
     FREQUENCY,
@@ -147,6 +147,6 @@ def _apply_edits_kernel(
     index = tl.program_id(0)
     lanes = tl.program_id(1) * LANES + tl.arange(0, LANES)
     row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
-    values = load_lanes((row_logits, vocab, marks, patches, index), lanes)
+    values = load_lanes(RowSource(row_logits, vocab, marks, patches, index), lanes)
     ids = lanes[:, None] * LANE + tl.arange(0, LANE)[None, :]
     tl.store(processed + index.to(tl.int64) * vocab + ids, values, mask=ids < vocab)

@@ -22,7 +22,7 @@ from specframe_kernels.sampling.blocks import (
     row_pointer,
     summarise_blocks,
 )
-from specframe_kernels.sampling.edits import load_processed
+from specframe_kernels.sampling.edits import RowSource, load_processed
 from specframe_kernels.sampling.filters import (
     FILTER_WARPS,
     bracket_cutoff,
@@ -164,7 +164,7 @@ def _sample_kernel(
 ) -> None:
     index = tl.program_id(0)
     row_logits = row_pointer(logits, request_stride, row_stride, rows, index)
-    source = (row_logits, vocab, marks, patches, index)
+    source = RowSource(row_logits, vocab, marks, patches, index)
     within = tl.arange(0, BLOCK)
     if block_masses is not None:
         # The noise needs no logits, so it is made while the pass over them still runs.
