@@ -41,8 +41,8 @@ def paged_attention(
             queries, rows, cache, window=window, scale=scale, softcap=softcap
         )
     out = torch.empty_like(queries)
+    splits = splits_to_cover(rows.page_table.shape[1] * rows.page_size)
     for group in rows.groups:
-        splits = splits_to_cover(rows.page_table.shape[1] * rows.page_size)
         split_programs = min(_programs_per_tile(queries, group, cache), splits)
         partial = PartialStates.empty(queries, group, splits) if split_programs > 1 else None
         if window is None and softcap is None and attention_hopper.serves(queries, group):

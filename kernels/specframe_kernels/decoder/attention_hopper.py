@@ -8,7 +8,6 @@ A stage of the ring holds a tile's keys and the values of the tile before. A con
 matrix products of a stage together, and computes the tile's softmax while the second still runs.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -26,6 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from specframe_kernels.decoder.attention_splits import (
     EMPTY,
     PartialStates,
+    attention_operands,
     merge,
     normalize,
     share_of_splits,
@@ -83,25 +83,7 @@ def attend(
     launch(
         _hopper_attention_kernel,
         (tiles * kv_heads, len(group.starts) - 1, split_programs),
-        out=out,
-        partial_sums=partial.sums if partial else None,
-        partial_terms=partial.terms if partial else None,
-        splits=partial.sums.shape[1] if partial else 1,
-        first_row=group.first_row,
-        queries=queries,
-        key_cache=cache[0],
-        value_cache=cache[1],
-        cache_rows=cache.shape[2],
-        positions=rows.positions,
-        slots=rows.slots,
-        starts=group.starts,
-        page_table=rows.page_table,
-        table_stride=rows.page_table.stride(0),
-        scale=math.log2(math.e) * scale,
-        PAGE_SIZE=rows.page_size,
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        DIM=head_dim,
+        **attention_operands(out, queries, rows, group, cache, partial=partial, scale=scale),
         CONSUMERS=tiling.consumers,
         STAGES=tiling.stages,
         QUERIES_IN_REGISTERS=tiling.queries_in_registers,
@@ -168,6 +150,16 @@ class _Results(NamedTuple):
     sums: Pointer
     terms: Pointer
     splits: Scalar
+
+
+class _Job(NamedTuple):
+    """What the consumers of a program have in common."""
+
+    ring: _Ring
+    work: _Work
+    queries: Pointer
+    results: _Results
+    scale: Scalar
 
 
 class _Progress(NamedTuple):
@@ -260,25 +252,11 @@ def _hopper_attention_kernel(
     values = value_cache + head_offset
     queries += lane_offset
     results = _Results(out + lane_offset, partial_sums, partial_terms, splits)
+    job = _Job(ring, work, queries, results, scale)
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (
-                        ring,
-                        work,
-                        queries,
-                        results,
-                        scale,
-                        0,
-                        HEADS,
-                        GROUP,
-                        QUERIES_IN_REGISTERS,
-                        TOTAL_IN_REGISTERS,
-                        PDL,
-                    ),
-                ),
+                (_consume, (job, 0, HEADS, GROUP, QUERIES_IN_REGISTERS, TOTAL_IN_REGISTERS, PDL)),
                 (_produce, (ring, work, keys, values, pages, PAGE_SIZE, PDL)),
             ],
             worker_num_warps=[4],
@@ -287,38 +265,8 @@ def _hopper_attention_kernel(
     else:
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (
-                        ring,
-                        work,
-                        queries,
-                        results,
-                        scale,
-                        0,
-                        HEADS,
-                        GROUP,
-                        QUERIES_IN_REGISTERS,
-                        TOTAL_IN_REGISTERS,
-                        PDL,
-                    ),
-                ),
-                (
-                    _consume,
-                    (
-                        ring,
-                        work,
-                        queries,
-                        results,
-                        scale,
-                        1,
-                        HEADS,
-                        GROUP,
-                        QUERIES_IN_REGISTERS,
-                        TOTAL_IN_REGISTERS,
-                        PDL,
-                    ),
-                ),
+                (_consume, (job, 0, HEADS, GROUP, QUERIES_IN_REGISTERS, TOTAL_IN_REGISTERS, PDL)),
+                (_consume, (job, 1, HEADS, GROUP, QUERIES_IN_REGISTERS, TOTAL_IN_REGISTERS, PDL)),
                 (_produce, (ring, work, keys, values, pages, PAGE_SIZE, PDL)),
             ],
             worker_num_warps=[4, 4],
@@ -373,11 +321,7 @@ def _produce(
 
 @gluon.jit
 def _consume(
-    ring: _Ring,
-    work: _Work,
-    queries: Pointer,
-    results: _Results,
-    scale: Scalar,
+    job: _Job,
     INDEX: gl.constexpr,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -385,6 +329,7 @@ def _consume(
     TOTAL_IN_REGISTERS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
+    ring, work, queries, results, scale = job
     DIM: gl.constexpr = ring.key_tiles.shape[2]
     SUM_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     first_lane = work.first_lane + INDEX * _LANES

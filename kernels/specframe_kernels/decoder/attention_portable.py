@@ -15,8 +15,10 @@ import triton.language as tl
 from specframe_kernels.decoder.attention_splits import (
     EMPTY,
     PartialStates,
+    attention_operands,
     merge,
     normalize,
+    padded_head_dim,
     softmax_step,
     split_of,
     split_start,
@@ -69,30 +71,17 @@ def attend(
     if is_tree:  # even tiles leave few node programs without a row
         rows_per_tile = triton.cdiv(group.max_rows, tiles)
         partial = partial or PartialStates.empty(queries, group, splits=1)
+    operands = attention_operands(out, queries, rows, group, cache, partial=partial, scale=scale)
 
     def run(tiling: _Tiling, *, split_programs: int, node_programs: int) -> None:
         launch(
             _attention_kernel,
             ((len(group.starts) - 1) * tiles, kv_heads, split_programs + node_programs),
-            out=out,
-            partial_sums=partial.sums if partial else None,
-            partial_terms=partial.terms if partial else None,
-            splits=partial.sums.shape[1] if partial else 1,
-            first_row=group.first_row,
-            positions=rows.positions,
-            queries=queries,
-            key_cache=cache[0],
-            value_cache=cache[1],
-            cache_rows=cache.shape[2],
-            slots=rows.slots,
-            starts=group.starts,
+            **operands,
             ancestors=group.ancestors,
             tiles=tiles,
             rows_per_tile=rows_per_tile,
             split_programs=split_programs,
-            page_table=rows.page_table,
-            table_stride=rows.page_table.stride(0),
-            scale=math.log2(math.e) * scale,
             BIDIRECTIONAL=group.is_bidirectional,
             WINDOW=window or 0,
             WINDOW_FROM_START=group.window_from_start,
@@ -100,11 +89,7 @@ def attend(
             SPLIT_KV=split_kv,
             HAS_SPLITS=split_programs > 0,
             HAS_NODES=node_programs > 0,
-            PAGE_SIZE=rows.page_size,
-            HEADS=heads,
-            KV_HEADS=kv_heads,
-            DIM=head_dim,
-            PADDED_DIM=_padded(head_dim),
+            PADDED_DIM=padded_head_dim(head_dim),
             QUERIES=tiling.queries,
             KEYS=tiling.keys,
             num_stages=tiling.stages,
@@ -127,15 +112,11 @@ def tiles_per_request(queries: torch.Tensor, group: RowGroup, cache: torch.Tenso
     return triton.cdiv(group.max_rows, _choose_tiling(queries, cache).queries // group_size)
 
 
-def _padded(head_dim: int) -> int:
-    return max(triton.next_power_of_2(head_dim), 16)
-
-
 def _choose_tiling(queries: torch.Tensor, cache: torch.Tensor) -> _Tiling:
     """The tile depends on the model and the card alone: another would reduce in another order."""
     shared = shared_memory_bytes(queries.device)
     group_size = queries.shape[1] // cache.shape[1]
-    padded_dim = _padded(queries.shape[2])
+    padded_dim = padded_head_dim(queries.shape[2])
     row_bytes = padded_dim * queries.element_size()
     for keys in (64, 32, 16):  # the largest with which queries, keys and values fit
         lanes = max(keys, triton.next_power_of_2(group_size))

@@ -9,7 +9,8 @@ A state is (maximum [Q, 1], sum of weights [Q, 1], weighted sum of values [Q, d]
 
 import functools
 import itertools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -41,6 +42,44 @@ class PartialStates(NamedTuple):
         )
 
 
+def attention_operands(
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    rows: PagedRows,
+    group: RowGroup,
+    cache: torch.Tensor,
+    *,
+    partial: PartialStates | None,
+    scale: float,
+) -> dict[str, Any]:
+    """The arguments that every attention kernel takes."""
+    return {
+        "out": out,
+        "partial_sums": partial.sums if partial else None,
+        "partial_terms": partial.terms if partial else None,
+        "splits": partial.sums.shape[1] if partial else 1,
+        "first_row": group.first_row,
+        "queries": queries,
+        "key_cache": cache[0],
+        "value_cache": cache[1],
+        "cache_rows": cache.shape[2],
+        "positions": rows.positions,
+        "slots": rows.slots,
+        "starts": group.starts,
+        "page_table": rows.page_table,
+        "table_stride": rows.page_table.stride(0),
+        "scale": math.log2(math.e) * scale,
+        "PAGE_SIZE": rows.page_size,
+        "HEADS": queries.shape[1],
+        "KV_HEADS": cache.shape[1],
+        "DIM": queries.shape[2],
+    }
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return max(triton.next_power_of_2(head_dim), 16)
+
+
 def reduce_splits(
     out: torch.Tensor, partial: PartialStates, rows: PagedRows, group: RowGroup
 ) -> None:
@@ -57,7 +96,7 @@ def reduce_splits(
         positions=rows.positions,
         HEADS=out.shape[1],
         DIM=head_dim,
-        PADDED_DIM=max(triton.next_power_of_2(head_dim), 16),
+        PADDED_DIM=padded_head_dim(head_dim),
         BLOCK_ROWS=group.max_rows if group.is_bidirectional else 1,
         num_warps=1,
         maxnreg=255,  # left to save registers, the compiler would issue the loads in turns
