@@ -3,6 +3,8 @@
 Sampling, filters and logprobs work from these summaries, and reread only the blocks that matter.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -25,6 +27,17 @@ def padded_blocks(vocab: int) -> int:
     return max(triton.next_power_of_2(triton.cdiv(vocab, BLOCK.value)), _BLOCKS_PER_PROGRAM)
 
 
+def logits_operands(logits: torch.Tensor) -> dict[str, Any]:
+    """The arguments with which a kernel finds a row of [B, R, V] logits, by `row_pointer`."""
+    return {
+        "logits": logits,
+        "request_stride": logits.stride(0),
+        "row_stride": logits.stride(1),
+        "rows": logits.shape[1],
+        "vocab": logits.shape[2],
+    }
+
+
 def summarise_blocks(
     logits: torch.Tensor,
     info: SamplingBatchInfo | None,
@@ -45,11 +58,7 @@ def summarise_blocks(
     launch(
         _summarise_kernel,
         (batch * rows * programs_per_row,),
-        logits=logits,
-        request_stride=logits.stride(0),
-        row_stride=logits.stride(1),
-        rows=rows,
-        vocab=vocab,
+        **logits_operands(logits),
         **edits._asdict(),
         maxima=maxima,
         masses=masses,

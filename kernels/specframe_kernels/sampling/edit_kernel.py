@@ -8,6 +8,7 @@ import triton.language as tl
 
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch, only_if
 from specframe_kernels.sampling.ancestors import load_parent_row
+from specframe_kernels.sampling.blocks import logits_operands, row_pointer
 from specframe_kernels.sampling.edits import IS_PATCHED, LANE, Edits, count_lanes, load_logits
 from specframe_kernels.sampling.options import Features
 from specframe_kernels.sampling.pools import (
@@ -61,11 +62,7 @@ def edit_logits(
     launch(
         _edit_kernel,
         (batch * rows, triton.cdiv(num_lanes, _LANES_PER_PROGRAM)),
-        logits=logits,
-        request_stride=logits.stride(0),
-        row_stride=logits.stride(1),
-        rows=rows,
-        vocab=vocab,
+        **logits_operands(logits),
         num_lanes=num_lanes,
         marks=marks,
         patches=patches,
@@ -159,7 +156,7 @@ def _edit_kernel(
         if num_listed > 0:
             tl.store(listed + tl.cumsum(is_patched.to(tl.int32), 0) - 1, lanes, mask=is_patched)
             tl.debug_barrier()
-        row_logits = logits + request * request_stride + row.to(tl.int64) * row_stride
+        row_logits = row_pointer(logits, request_stride, row_stride, rows, tl.program_id(0))
         too_short = tl.load(lengths + slot) + depth < tl.load(options + MIN_LENGTH)
         for first in range(0, num_listed, THREADS):
             entries = first + tl.arange(0, THREADS)

@@ -12,6 +12,7 @@ from specframe_kernels.sampling.blocks import (
     BLOCK,
     inverse_temperature,
     load_summary,
+    logits_operands,
     relative_mass,
     row_pointer,
     summarise_blocks,
@@ -58,11 +59,7 @@ def token_probabilities(
     only_ids = torch.empty(batch * rows, dtype=torch.int32, device=logits.device)
     probabilities = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
     shared: dict[str, Any] = {
-        "logits": logits,
-        "request_stride": logits.stride(0),
-        "row_stride": logits.stride(1),
-        "rows": rows,
-        "vocab": vocab,
+        **logits_operands(logits),
         **edits._asdict(),
         "terms": terms,
         "only_ids": only_ids,

@@ -9,7 +9,7 @@ import triton.language as tl
 from specframe_kernels.checks import INTEGERS, check_tensor
 from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses_triton
 from specframe_kernels.sampling.ancestors import path_mask_reference
-from specframe_kernels.sampling.blocks import row_pointer
+from specframe_kernels.sampling.blocks import logits_operands, row_pointer
 from specframe_kernels.sampling.edit_kernel import edit_logits
 from specframe_kernels.sampling.edits import LANE, NO_EDITS, Edits, RowSource, load_lanes
 from specframe_kernels.sampling.options import Features
@@ -49,11 +49,7 @@ def process_logits(
     launch(
         _apply_edits_kernel,
         (batch * rows, triton.cdiv(vocab, _LANES_PER_PROGRAM * LANE.value)),
-        logits=logits,
-        request_stride=logits.stride(0),
-        row_stride=logits.stride(1),
-        rows=rows,
-        vocab=vocab,
+        **logits_operands(logits),
         **edits._asdict(),
         processed=processed,
         LANES=_LANES_PER_PROGRAM,

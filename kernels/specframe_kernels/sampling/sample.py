@@ -18,6 +18,7 @@ from specframe_kernels.sampling.blocks import (
     BLOCK,
     inverse_temperature,
     load_summary,
+    logits_operands,
     relative_mass,
     row_pointer,
     summarise_blocks,
@@ -74,7 +75,7 @@ def sample_tokens(
     if not uses_triton(logits):
         return _sample_reference(logits, info, first_row, parents, stream)
 
-    batch, rows, vocab = logits.shape
+    batch, rows, _ = logits.shape
     pools = info.pools
     maxima, masses = summarise_blocks(
         logits, info, edits, with_masses=Features.RANDOM in info.features
@@ -85,11 +86,7 @@ def sample_tokens(
     launch(
         _sample_kernel,
         (batch * rows,),
-        logits=logits,
-        request_stride=logits.stride(0),
-        row_stride=logits.stride(1),
-        rows=rows,
-        vocab=vocab,
+        **logits_operands(logits),
         **edits._asdict(),
         block_maxima=maxima,
         block_masses=masses,
