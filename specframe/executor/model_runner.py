@@ -122,7 +122,7 @@ class ModelRunner:
         if self.graphs is None:
             return
         self._run_on_padding(self._padding_steps(limits).greedy())
-        if self._deferred_update is not None:
+        if self._deferred_update is not None and self._spec.device_drafters.capturable:
             self._deferred_update.warm_up(self.graphs, max_rows=limits.token_budget)
 
     def warm_up(self, limits: StepLimits, max_logprobs: int) -> None:
