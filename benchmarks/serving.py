@@ -55,11 +55,15 @@ def serving(config: Path, **settings: Any) -> Iterator[int]:
             server.kill()
 
 
-async def post(reader: Any, writer: Any, fields: dict[str, Any]) -> str:
-    """A bare HTTP client: the official one would be the bottleneck."""
-    body = json.dumps({"temperature": 0} | fields).encode()
+def send_chat(writer: Any, fields: dict[str, Any]) -> None:
+    """In bare HTTP: the official client would be the bottleneck."""
+    body = json.dumps(fields).encode()
     head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
     writer.write(head.encode() + body)
+
+
+async def post(reader: Any, writer: Any, fields: dict[str, Any]) -> str:
+    send_chat(writer, {"temperature": 0} | fields)
     length = re.search(rb"content-length: (\d+)", await reader.readuntil(b"\r\n\r\n"))
     reading = reader.readexactly(int(length[1])) if length else reader.readuntil(b"\r\n0\r\n\r\n")
     return (await reading).decode()

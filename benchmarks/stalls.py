@@ -10,7 +10,6 @@ logprob and grammar requests from the moment that the server is ready, at each c
 
 import asyncio
 import itertools
-import json
 import statistics
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from serving import environment, serving
+from serving import environment, send_chat, serving
 
 from specframe.bench.run import frozen_gc
 from specframe.config.prompt_files import read_prompts
@@ -63,10 +62,7 @@ class Waits:
 
 
 async def stream(reader: Any, writer: Any, fields: dict[str, Any], waits: Waits) -> None:
-    """A bare HTTP client, so that the gaps are the server's."""
-    body = json.dumps(fields | {"stream": True, "max_tokens": MAX_TOKENS}).encode()
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
-    writer.write(head.encode() + body)
+    send_chat(writer, fields | {"stream": True, "max_tokens": MAX_TOKENS})
     times = [time.perf_counter()]
     if b" 200 " not in await reader.readuntil(b"\r\n\r\n"):
         sys.exit(f"a request was refused: {await reader.read(1000)!r}")
