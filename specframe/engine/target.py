@@ -7,11 +7,7 @@ from specframe.config.settings import Settings
 from specframe.contract.context import Target
 from specframe.engine.ranks import device_of_rank, ranks_per_device
 from specframe.errors import SpecframeError
-from specframe.executor.device import (
-    default_dtype,
-    starting_device,
-    total_memory,
-)
+from specframe.executor.device import default_dtype, starting_device, total_memory
 from specframe.logs import log
 from specframe.model_loader.checkpoint import Checkpoint
 from specframe.models.memory import min_weight_bytes

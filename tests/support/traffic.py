@@ -7,9 +7,7 @@ from dataclasses import replace
 from specframe import SamplingParams
 from specframe.engine.loop import EngineLoop
 from specframe.spec_decode.draft_length import SizeChoice
-from support.models import (
-    random_prompts,
-)
+from support.models import random_prompts
 
 BASE = SamplingParams(max_tokens=12, ignore_eos=True, seed=5)
 PARAMS = [
