@@ -77,14 +77,31 @@ def test_kernels_equal_their_references_under_every_filter(vocab, kind, dtype, m
     torch.testing.assert_close(reference[2], kernel[2], rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.parametrize("most_listed", [2, 128])
 @pytest.mark.parametrize("kind", ["gaussian", "tied"])
-def test_top_p_stops_its_search_only_once_the_token_is_certain(kind):
+def test_top_p_stops_its_search_only_once_the_token_is_certain(kind, most_listed, monkeypatch):
+    if TRITON.device == "cpu":  # with few listed blocks, the search starts from a sample
+        monkeypatch.setattr(filters, "_MAX_LISTED_BLOCKS", tl.constexpr(most_listed))
     # Under a low top-p the unfiltered leader is often removed, so most rows take several passes.
     options = [{"top_p": top_p} for top_p in (0.2, 0.5, 0.8)]
     logits = random_logits(kind, len(options), 12, 3000)
 
     def run(backend):
         return sample_tokens(logits.to(backend.device), batch_info(backend, 3000, *options))
+
+    reference, kernel = on_both(run)
+    assert torch.equal(reference[0], kernel[0])
+
+
+@pytest.mark.parametrize("bias", [-3.0, 3.0])
+def test_a_misleading_sample_of_the_row_does_not_change_the_token(bias):
+    vocab = 40960  # the sample takes every fifth run of 8 ids
+    logits = random_logits("gaussian", 2, 3, vocab)
+    logits.view(2, 3, -1, 5, 8)[..., 0, :] += bias
+
+    def run(backend):
+        info = batch_info(backend, vocab, {"top_p": 0.8}, {"top_p": 0.6, "temperature": 2.0})
+        return sample_tokens(logits.to(backend.device), info)
 
     reference, kernel = on_both(run)
     assert torch.equal(reference[0], kernel[0])

@@ -6,6 +6,7 @@ blocks that exceed it. Both ends snap to actual logits, so the search is exact, 
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -25,11 +26,14 @@ from specframe_kernels.sampling.pools import (
     SamplingBatchInfo,
 )
 
-FILTER_WARPS = 8  # on an H100, 4 was as fast; 2 and 16 were slower
+_NUM_WARPS = 8  # on an H100, 4 was as fast; 2 and 16 were slower
+_MAX_REGISTERS = 128  # with more, a multiprocessor holds one program and not two
 _BLOCKS_PER_READ = tl.constexpr(32)
 _MAX_LISTED_BLOCKS = tl.constexpr(128)  # for more, reading the whole row in order is faster
 _BLOCK_LANES = tl.constexpr(BLOCK.value // LANE.value)
 _PIVOTS = tl.constexpr(16)
+_SAMPLED_LANES = tl.constexpr(1024)  # the cutoff of Gaussian logits to about 0.05
+_SAMPLE_BISECTIONS = tl.constexpr(7)  # further ones are lost in the sample's own error
 
 
 def scale_and_filter_reference(
@@ -66,6 +70,12 @@ def filter_scratch(maxima: torch.Tensor, info: SamplingBatchInfo) -> torch.Tenso
     return torch.empty_like(maxima, dtype=torch.int32)
 
 
+def filter_launch_options(vocab: int) -> dict[str, Any]:
+    """Warps and registers for a kernel that searches for cutoffs."""
+    # Unaligned rows are read an id at a time, which would spill inside the loops under the limit.
+    return {"num_warps": _NUM_WARPS, "maxnreg": _MAX_REGISTERS if vocab % 16 == 0 else None}
+
+
 @triton.jit
 def has_filters(reals: Pointer, integers: Pointer, slot: Scalar) -> Scalar:
     return (tl.load(reals + slot * NUM_REALS + TEMPERATURE) > 0) & (
@@ -76,8 +86,15 @@ def has_filters(reals: Pointer, integers: Pointer, slot: Scalar) -> Scalar:
 
 
 @triton.jit
-def stats_above(row: Tile, pivot: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    """The count and mass of the logits above `pivot`, the least of them, and the greatest other.
+def needs_sweep(maxima: Tile, pivot: Scalar) -> Scalar:
+    """Whether `stats_above` reads the whole row for this pivot."""
+    return tl.sum((maxima > pivot).to(tl.int32)) > _MAX_LISTED_BLOCKS
+
+
+@triton.jit
+def stats_above(row: Tile, pivot: Scalar, upper_pivot: Scalar) -> Tile:
+    """The count and mass of the logits above `pivot`, the least of them, the greatest other, and
+    the mass above `upper_pivot >= pivot`.
 
     `row` is (its source of logits, scratch list, block maxima, maximum, 1 / temperature).
     The compiler drops the work for results that go unused.
@@ -86,12 +103,17 @@ def stats_above(row: Tile, pivot: Scalar) -> tuple[Scalar, Scalar, Scalar, Scala
     vocab = source.vocab
     reaches = maxima > pivot
     num_reaching = tl.sum(reaches.to(tl.int32))
+    pivots = (pivot, upper_pivot)
     # A lane is one thread's load, so the loops reduce within threads only.
     lanes = tl.arange(0, _BLOCKS_PER_READ * _BLOCK_LANES)
     if num_reaching > _MAX_LISTED_BLOCKS:
         swept = _empty_stats(lanes.shape[0])
-        for first_lane in range(0, tl.cdiv(vocab, LANE), lanes.shape[0]):
-            swept = _update_stats(swept, load_lanes(source, first_lane + lanes), pivot, peak, scale)
+        # Each round sums what the one before it loaded, so that arithmetic hides the latency.
+        loaded = tl.full([lanes.shape[0], LANE], -float("inf"), tl.float32)
+        for first_lane in range(0, tl.cdiv(vocab, LANE) + lanes.shape[0], lanes.shape[0]):
+            loading = load_lanes(source, first_lane + lanes)
+            swept = _update_stats(swept, loaded, pivots, peak, scale)
+            loaded = loading
         result = _reduce_stats(swept)
     else:
         offsets = tl.cumsum(reaches.to(tl.int32), axis=0)
@@ -102,32 +124,55 @@ def stats_above(row: Tile, pivot: Scalar) -> tuple[Scalar, Scalar, Scalar, Scala
             offset = first + lanes // _BLOCK_LANES
             block = tl.load(scratch + offset, mask=offset < num_reaching, other=maxima.shape[0])
             logits = load_lanes(source, block * _BLOCK_LANES + lanes % _BLOCK_LANES)
-            listed = _update_stats(listed, logits, pivot, peak, scale)
+            listed = _update_stats(listed, logits, pivots, peak, scale)
         result = _reduce_stats(listed)
     greatest_other = tl.maximum(result[3], tl.max(tl.where(reaches, LOWEST, maxima)))
-    return result[0], result[1], result[2], greatest_other
+    return result[0], result[1], result[2], greatest_other, result[4]
 
 
 @triton.jit
 def _empty_stats(LANES: tl.constexpr) -> Tile:
     zeros = tl.zeros([LANES], tl.float32)
-    return zeros, zeros, zeros + float("inf"), zeros - float("inf")
+    return zeros, zeros, zeros + float("inf"), zeros - float("inf"), zeros
 
 
 @triton.jit
-def _update_stats(stats: Tile, values: Tile, pivot: Scalar, peak: Scalar, scale: Scalar) -> Tile:
-    above = values > pivot
+def _update_stats(stats: Tile, values: Tile, pivots: Tile, peak: Scalar, scale: Scalar) -> Tile:
+    above = values > pivots[0]
+    masses = relative_mass(values, peak, scale)
+    # A product with 0 or 1 fuses with the sum, and a selection does not.
     return (
         stats[0] + tl.sum(tl.where(above, 1.0, 0.0), axis=1),
-        stats[1] + tl.sum(tl.where(above, relative_mass(values, peak, scale), 0.0), axis=1),
+        stats[1] + tl.sum(masses * tl.where(above, 1.0, 0.0), axis=1),
         tl.minimum(stats[2], tl.min(tl.where(above, values, float("inf")), axis=1)),
         tl.maximum(stats[3], tl.max(tl.where(above, LOWEST, values), axis=1)),
+        stats[4] + tl.sum(masses * tl.where(values > pivots[1], 1.0, 0.0), axis=1),
     )
 
 
 @triton.jit
-def _reduce_stats(lanes: Tile) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    return tl.sum(lanes[0]), tl.sum(lanes[1]), tl.min(lanes[2]), tl.max(lanes[3])
+def _reduce_stats(lanes: Tile) -> Tile:
+    return tl.sum(lanes[0]), tl.sum(lanes[1]), tl.min(lanes[2]), tl.max(lanes[3]), tl.sum(lanes[4])
+
+
+@triton.jit
+def estimate_cutoff(row: Tile, low: Scalar, high: Scalar, mass_below: Scalar) -> Scalar:
+    """The level in the bracket with about `mass_below` under it, from evenly spaced lanes.
+
+    A few logits hold much of the mass above a level, but many share the mass below it. A sample
+    therefore measures the latter well.
+    """
+    source, _, _, peak, scale = row
+    stride = tl.cdiv(source.vocab, _SAMPLED_LANES * LANE)
+    values = load_lanes(source, tl.arange(0, _SAMPLED_LANES) * stride)
+    masses = relative_mass(values, peak, scale)
+    for _bisection in range(_SAMPLE_BISECTIONS):
+        level = midpoint(low, high)
+        sampled = tl.sum(tl.sum(tl.where(values <= level, masses, 0.0), axis=1))
+        is_too_high = sampled * stride > mass_below
+        low = tl.where(is_too_high, low, level)
+        high = tl.where(is_too_high, level, high)
+    return midpoint(low, high)
 
 
 @triton.jit
@@ -138,7 +183,7 @@ def _narrow(
 
     The cutoff sought is the greatest logit such that it and those above it weigh at least `goal`.
     """
-    count, mass, least_above, greatest_other = stats_above(row, pivot)
+    count, mass, least_above, greatest_other, _ = stats_above(row, pivot, pivot)
     weight = mass if BY_MASS else count
     low = tl.where(weight >= goal, tl.minimum(least_above, high), low)
     high = tl.where(weight >= goal, high, tl.maximum(greatest_other, low))
@@ -251,4 +296,5 @@ def mass_from(row: Tile, cutoff: Scalar) -> Scalar:
     # hardware that flushes them.
     bits = cutoff.to(tl.int32, bitcast=True)
     just_below = (bits + tl.where(cutoff > 0, -1, 1)).to(tl.float32, bitcast=True)
-    return stats_above(row, tl.where(cutoff == 0, -1.2e-38, just_below))[1]
+    pivot = tl.where(cutoff == 0, -1.2e-38, just_below)
+    return stats_above(row, pivot, pivot)[1]

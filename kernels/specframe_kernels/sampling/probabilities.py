@@ -19,8 +19,8 @@ from specframe_kernels.sampling.blocks import (
 )
 from specframe_kernels.sampling.edits import RowSource, load_processed
 from specframe_kernels.sampling.filters import (
-    FILTER_WARPS,
     bracket_cutoff,
+    filter_launch_options,
     filter_scratch,
     has_filters,
     mass_from,
@@ -75,7 +75,7 @@ def token_probabilities(
         block_masses=masses,
         scratch=filter_scratch(maxima, info),
         WIDTH=maxima.shape[1],
-        num_warps=FILTER_WARPS,
+        **filter_launch_options(vocab),
     )
     launch(
         _probabilities_kernel,

@@ -25,11 +25,13 @@ from specframe_kernels.sampling.blocks import (
 )
 from specframe_kernels.sampling.edits import RowSource, load_processed
 from specframe_kernels.sampling.filters import (
-    FILTER_WARPS,
     bracket_cutoff,
+    estimate_cutoff,
+    filter_launch_options,
     filter_scratch,
     has_filters,
     midpoint,
+    needs_sweep,
     scale_and_filter_reference,
     stats_above,
     usable_pivot,
@@ -46,7 +48,10 @@ from specframe_kernels.sampling.pools import (
 from specframe_kernels.sampling.processing import process_lazily
 
 _NUM_WARPS = 4
-_PIVOT_SHIFT = tl.constexpr(2 / 3)  # see `_pick_filtered`
+# How far an estimate of the cutoff may be off, in logits over temperature: about two standard
+# deviations of a sample's error, and a secant's error. They set the speed, never the token.
+_SAMPLE_MARGIN = tl.constexpr(0.1)
+_SECANT_MARGIN = tl.constexpr(0.03)
 
 
 class Samples(NamedTuple):
@@ -75,12 +80,13 @@ def sample_tokens(
     if not uses_triton(logits):
         return _sample_reference(logits, info, first_row, parents, stream)
 
-    batch, rows, _ = logits.shape
+    batch, rows, vocab = logits.shape
     pools = info.pools
     maxima, masses = summarise_blocks(
         logits, info, edits, with_masses=Features.RANDOM in info.features
     )
     scratch = filter_scratch(maxima, info)
+    options = {"num_warps": _NUM_WARPS} if scratch is None else filter_launch_options(vocab)
     tokens = torch.empty(batch, rows, dtype=torch.int32, device=logits.device)
     failed = torch.empty_like(tokens, dtype=torch.bool)
     launch(
@@ -102,7 +108,7 @@ def sample_tokens(
         failures=failed,
         STREAM=stream,
         WIDTH=maxima.shape[1],
-        num_warps=_NUM_WARPS if scratch is None else FILTER_WARPS,
+        **options,
     )
     return Samples(tokens, failed)
 
@@ -196,7 +202,9 @@ def _sample_kernel(
                 row = (source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
                 masses *= relative_mass(maxima, peak, scale)
                 bracket = bracket_cutoff(row, masses, reals, integers, slot)
-                block, cutoff = _pick_filtered(row, bracket, block_scores, block_noise, id_noise)
+                block, cutoff = _pick_filtered(
+                    row, bracket, tl.sum(masses), block_scores, block_noise, id_noise
+                )
         values = load_processed(source, block * BLOCK + within)
         scores = tl.where(is_random, (values - peak) * scale + id_noise, values)
         scores = tl.where(values >= cutoff, scores, -float("inf"))
@@ -207,14 +215,19 @@ def _sample_kernel(
 
 @triton.jit
 def _pick_filtered(
-    row: Tile, bracket: Tile, upper_bounds: Tile, block_noise: Tile, id_noise: Tile
+    row: Tile,
+    bracket: Tile,
+    row_mass: Scalar,
+    upper_bounds: Tile,
+    block_noise: Tile,
+    id_noise: Tile,
 ) -> tuple[Scalar, Scalar]:
     """Return the winning block, and a cutoff that gives the same token in it as the exact one.
 
     A filter only lowers a block's score, so the unfiltered scores bound the true ones. The leader
     is rescored at both ends of the bracket, which is narrowed only while the token depends on it.
     Most rows are decided long before their cutoff is known. The bracket's ends need not snap to
-    actual logits here, so a pass sums only the mass, at about half the cost.
+    actual logits here, so a pass sums only masses, at about half the cost.
     """
     source, _, maxima, peak, scale = row
     low, high, goal, total = bracket
@@ -252,31 +265,50 @@ def _pick_filtered(
                 )
                 undecided = (winning_logit < high) | (lower <= runner_up)
                 if undecided:
-                    # Pivot on the least logit that this outcome needs. It is usually kept, and one
-                    # pass decides the row. If it is below the estimated cutoff, pivot on that.
-                    pivot = winning_logit
+                    # The least logit that this outcome needs is usually kept, and then one pass
+                    # decides the row. If it is below the estimated cutoff, pivot on that.
+                    needed = winning_logit
                     if lower <= runner_up:
                         to_win = tl.exp(runner_up - noise)
-                        pivot = tl.minimum(pivot, _level_holding(values, masses, to_win, low, high))
-                    # A pivot at a good estimate tells little, so later ones move to that logit.
-                    shift = tl.maximum(estimate - tl.maximum(pivot, low), 0.0) * _PIVOT_SHIFT
-                    estimate = tl.where(passes > 0, tl.maximum(estimate - shift, low), estimate)
-                    pivot = tl.where((pivot > estimate) & (pivot < high), pivot, estimate)
-                    # Raised to one of the logits in doubt, every pivot settles at least that one.
-                    is_higher = in_doubt & (values >= pivot)
-                    pivot = tl.min(tl.where(is_higher, values, greatest_in_doubt))
-                    weight = stats_above(row, pivot)[1]
-                    removed = tl.where(weight >= goal, pivot, removed)
+                        needed = tl.minimum(
+                            needed, _level_holding(values, masses, to_win, low, high)
+                        )
+                    doubtful = tl.where(in_doubt, values, greatest_in_doubt)
+                    pivot = _round_up(tl.maximum(needed, estimate), doubtful, greatest_in_doubt)
+                    # A second pivot, just below the cutoff, settles the removed logits as well.
+                    floor = pivot
+                    if passes > 0:
+                        floor = estimate - _SECANT_MARGIN / scale
+                    elif needs_sweep(maxima, pivot):
+                        estimate = estimate_cutoff(row, low, high, row_mass - goal)
+                        pivot = _round_up(tl.maximum(needed, estimate), doubtful, greatest_in_doubt)
+                        floor = estimate - _SAMPLE_MARGIN / scale
+                    floor = tl.minimum(tl.maximum(floor, low), pivot)
+                    stats = stats_above(row, floor, pivot)
+                    above_floor = stats[1]
+                    above_pivot = stats[4]
+                    removed = tl.where(above_floor >= goal, floor, removed)
+                    removed = tl.where(above_pivot >= goal, pivot, removed)
                     low = tl.maximum(low, removed)
-                    high = tl.where(weight >= goal, high, pivot)
+                    high = tl.where(above_pivot >= goal, high, pivot)
+                    high = tl.where(above_floor >= goal, high, floor)
                     # The log of the mass left out is nearly linear in the pivot: take the secant.
-                    error = tl.log((total - weight) / (total - goal))
+                    if floor < pivot:
+                        last_pivot = floor
+                        last_error = tl.log((total - above_floor) / (total - goal))
+                    error = tl.log((total - above_pivot) / (total - goal))
                     estimate = pivot - error * (pivot - last_pivot) / (error - last_error)
                     last_pivot = pivot
                     last_error = error
                     passes += 1
                     estimate = usable_pivot(estimate, low, high, passes)
     return leader, high
+
+
+@triton.jit
+def _round_up(level: Scalar, doubtful: Tile, greatest: Scalar) -> Scalar:
+    """The next logit in doubt from `level` up, else the greatest. As a pivot it settles itself."""
+    return tl.min(tl.where(doubtful >= level, doubtful, greatest))
 
 
 @triton.jit
