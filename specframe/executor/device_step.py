@@ -27,6 +27,7 @@ from specframe.spec_decode.cascade import SpecComponents
 from specframe.spec_decode.draft_backend import DraftBackend
 from specframe.spec_decode.draft_buffers import DraftBuffers
 from specframe_kernels import Features, SamplingBatchInfo, Verdict, count_tokens, token_logprobs
+from specframe_kernels.decoder.indexing import take_rows
 from specframe_kernels.decoder.paged_rows import PagedRows
 from specframe_kernels.decoder.token_table import (
     NUM_EMITTED,
@@ -127,8 +128,8 @@ class DeviceStep:
                 self.batch.token_table, self.decode_slots, drafts.tokens, self.batch.vocab_size
             )
             tokens, rows = self._model_inputs(candidates)
-            model_output = self._forward(tokens, rows)
-            logits = self.model.logits(self._rows_to_sample(model_output.hidden))
+            model_output, sampled_hidden = self._forward_for_sampling(tokens, rows)
+            logits = self.model.logits(sampled_hidden)
         with self._timing("verify"):
             outputs = self._verify_and_commit(logits, candidates, drafts.probs)
         outcome = None
@@ -163,9 +164,25 @@ class DeviceStep:
             tree_rows=self.batch.tree_rows,
         )
 
-    def _forward(self, tokens: torch.Tensor, rows: PagedRows) -> ModelOutput:
+    def _forward(
+        self, tokens: torch.Tensor, rows: PagedRows, output_rows: torch.Tensor | None = None
+    ) -> ModelOutput:
         aux_layers = self.spec.device_drafters.aux_layers
-        return self.model.forward(tokens, rows, self.kv_layers, aux_layers)
+        return self.model.forward(tokens, rows, self.kv_layers, aux_layers, output_rows)
+
+    def _forward_for_sampling(
+        self, tokens: torch.Tensor, rows: PagedRows
+    ) -> tuple[ModelOutput, torch.Tensor]:
+        """The target's output, and the hidden states of the rows that get logits.
+
+        The output has the other rows only if prompt logprobs or a drafter's update can read them.
+        """
+        prefill = self.prefill
+        if prefill is not None and (prefill.scored_chunks or self.spec.device_drafters.with_update):
+            output = self._forward(tokens, rows)
+            return output, take_rows(output.hidden, prefill.sampled_rows)
+        output = self._forward(tokens, rows, None if prefill is None else prefill.sampled_rows)
+        return output, output.hidden
 
     def _model_inputs(self, candidates: Candidates) -> tuple[torch.Tensor, PagedRows]:
         """The flat batch: each decoding request's last token and drafts, then prefill chunks."""
@@ -180,14 +197,6 @@ class DeviceStep:
             slots = torch.cat([slots, self.prefill.row_slots])
             groups.append(self.prefill.group)
         return tokens, self.batch.rows(slots, positions, *groups)
-
-    def _rows_to_sample(self, hidden: torch.Tensor) -> torch.Tensor:
-        """All decode rows, and the last row of each prompt that ends in this step."""
-        if self.prefill is None:
-            return hidden
-        group = self.prefill.group
-        last_rows = group.starts[1 : 1 + len(self.prefill.sampled_slots)] - 1
-        return torch.cat([hidden[: group.first_row], hidden[last_rows]])
 
     def _verify_and_commit(
         self, logits: torch.Tensor, candidates: Candidates, draft_probs: torch.Tensor | None

@@ -134,8 +134,11 @@ class PaddingSteps:
         max_chunks = self.batch.max_num_running
         for num_rows in _ladder(self.limits.token_budget):
             min_chunks = min(cdiv(num_rows, self.batch.max_model_len), max_chunks)
-            for num_chunks in (min_chunks, max(min(num_rows // 8, max_chunks), min_chunks)):
-                chunks = self._chunks(num_rows, num_chunks)
+            first, *others = self._chunks(num_rows, min_chunks)
+            # With prompt logprobs all rows reach the last MLP, which may have kernels of its own.
+            long_prompts = [replace(first, scored=range(1)), *others]
+            short_prompts = self._chunks(num_rows, max(min(num_rows // 8, max_chunks), min_chunks))
+            for chunks in (long_prompts, short_prompts):
                 yield PaddingStep(StepShape(batch_size=0, num_drafts=0), chunks)
 
     def _decodes_beside_prefill(self) -> Iterator[PaddingStep]:

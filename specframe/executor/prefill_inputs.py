@@ -45,6 +45,7 @@ class PrefillInputs:
     slots: torch.Tensor  # [chunks]
     group: RowGroup
     sampled_slots: torch.Tensor  # of the leading chunks, which end their prompts
+    sampled_rows: torch.Tensor  # of the whole step: all decode rows, then those chunks' last rows
     opening_rows: PagedRows | None  # for `StepOutcome.opening_rows`
     scored_chunks: dict[int, PrefillChunk]  # those with prompt logprobs, by their first row
 
@@ -56,7 +57,7 @@ class PrefillPacker:
         self._row_counts = graph_rows
         self._chunk_counts = [n for n in _GRAPH_CHUNK_COUNTS if n <= max(batch.max_num_running, 2)]
         max_rows = max(graph_rows, default=0)
-        self._buffer = batch.upload([0] * (3 * max_rows + 5 * _GRAPH_CHUNK_COUNTS[-1] + 1))
+        self._buffer = batch.upload([0] * (3 * max_rows + 6 * _GRAPH_CHUNK_COUNTS[-1] + 1))
 
     @property
     def sizes(self) -> list[PrefillSize]:
@@ -103,6 +104,7 @@ class PrefillPacker:
         slots = [chunk.slot for chunk in chunks]
         starts = list(itertools.accumulate(lengths, initial=first_row))
         positions = [chunk.start + np.arange(len(chunk.token_ids)) for chunk in chunks]
+        last_rows = np.array(starts)[1 : 1 + len(sampled)] - 1
         arrays = {
             "tokens": np.concatenate([chunk.token_ids for chunk in chunks]),
             "positions": np.concatenate(positions),
@@ -110,6 +112,7 @@ class PrefillPacker:
             "slots": np.array(slots),
             "starts": np.array(starts),
             "sampled_slots": np.array([chunk.slot for chunk in sampled], dtype=int),
+            "sampled_rows": np.concatenate([np.arange(first_row), last_rows]),
             "opening_slots": np.array([chunk.slot for chunk in opening], dtype=int),
             "opening_positions": np.array([chunk.start for chunk in opening], dtype=int),
         }
@@ -137,6 +140,7 @@ class PrefillPacker:
                 max_rows=size.num_rows if size else max(lengths),
             ),
             sampled_slots=tensors["sampled_slots"],
+            sampled_rows=tensors["sampled_rows"],
             opening_rows=opening_rows,
             scored_chunks={row: x for row, x in zip(starts, chunks, strict=False) if x.scored},
         )

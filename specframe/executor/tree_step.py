@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from specframe.contract.step_data import Drafts
 from specframe.executor.async_output import TreeOutput
 from specframe.executor.device_step import DeviceStep, StepState
 from specframe.layers.collectives import broadcast, from_rank_zero
-from specframe.models.base import ModelOutput
+from specframe.models.base import take_output_rows
 from specframe.spec_decode.tree_buffers import TreeBuffers
 from specframe.spec_decode.trees import DraftSize
 from specframe_kernels import SamplingBatchInfo, TreeVerdict, Verdict, verify_tree
@@ -109,7 +107,8 @@ class TreeStep(DeviceStep):
                 return StepState(outputs=outputs)
             _, rows = self._model_inputs(chain)
             tokens = take_elements(nodes.tokens, path_rows)
-            outcome = self._outcome(tokens, rows, _take(model_output, path_rows), logits, outputs)
+            path_output = take_output_rows(model_output, path_rows)
+            outcome = self._outcome(tokens, rows, path_output, logits, outputs)
         outcome = replace(outcome, tree_tokens=tree_tokens, tree_logits=tree_logits)
         return StepState(outcome=outcome, outputs=outputs)
 
@@ -117,8 +116,3 @@ class TreeStep(DeviceStep):
         fields = vars(verdict)
         tensors = from_rank_zero(list(fields.values()), self.mapping)
         return TreeVerdict(**dict(zip(fields, tensors, strict=True)))
-
-
-def _take(output: ModelOutput, rows: torch.Tensor) -> ModelOutput:
-    taps = None if output.taps is None else take_rows(output.taps, rows)
-    return ModelOutput(hidden=take_rows(output.hidden, rows), taps=taps)

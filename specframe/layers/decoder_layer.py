@@ -7,6 +7,7 @@ import torch
 
 from specframe.layers.mlp import MLP
 from specframe.layers.norm import HiddenAndResidual, Norm
+from specframe_kernels.decoder.indexing import take_rows
 from specframe_kernels.decoder.paged_rows import PagedRows
 
 # A decoder layer of any backend. It takes its input, the rows and its layer of the cache.
@@ -39,8 +40,20 @@ class DecoderLayer:
         return self.forward(states, rows, cache)[0]
 
     def forward(
-        self, states: HiddenAndResidual, rows: PagedRows, cache: torch.Tensor
+        self,
+        states: HiddenAndResidual,
+        rows: PagedRows,
+        cache: torch.Tensor,
+        output_rows: torch.Tensor | None = None,
     ) -> tuple[HiddenAndResidual, torch.Tensor]:
-        """The layer's output, and its summed input, which heads use as auxiliary hidden states."""
-        normed, residual = self.input_norm.of_sum(*states)
-        return self.feed_forward(self.mixer(normed, rows, cache), residual), residual
+        """The layer's output, and its summed input, which heads use as auxiliary hidden states.
+
+        With `output_rows` [N], the output is [N, H]. The mixer still reads and caches every row.
+        """
+        normed, summed_input = self.input_norm.of_sum(*states)
+        mixed = self.mixer(normed, rows, cache)
+        residual = summed_input
+        if output_rows is not None:
+            mixed = take_rows(mixed, output_rows)
+            residual = take_rows(residual, output_rows)
+        return self.feed_forward(mixed, residual), summed_input

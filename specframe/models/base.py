@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from specframe.core.cache_spec import CacheSpec, KVShape
+from specframe_kernels.decoder.indexing import take_rows
 from specframe_kernels.decoder.paged_rows import PagedRows
 from specframe_kernels.decoder.pointwise import concat_rows
 
@@ -39,12 +40,21 @@ class CausalModel(ABC):
         rows: PagedRows,
         kv_layers: Sequence[torch.Tensor],
         tapped_layers: Sequence[int] = (),
+        output_rows: torch.Tensor | None = None,
     ) -> ModelOutput:
-        """Run `tokens` [T] at `rows`, and write their keys and values into `kv_layers`."""
+        """Run `tokens` [T] at `rows`, and write their keys and values into `kv_layers`.
+
+        With `output_rows` [N], the output has only those rows, which can save work on the others.
+        """
 
     @abstractmethod
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[T, H] to [T, V]."""
+
+
+def take_output_rows(output: ModelOutput, rows: torch.Tensor) -> ModelOutput:
+    taps = None if output.taps is None else take_rows(output.taps, rows)
+    return ModelOutput(hidden=take_rows(output.hidden, rows), taps=taps)
 
 
 def concat_aux_states(

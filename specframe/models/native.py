@@ -9,6 +9,7 @@ from specframe.layers.norm import HiddenAndResidual
 from specframe.layers.vocabulary import Vocabulary
 from specframe.models.base import CausalModel, ModelOutput, concat_aux_states
 from specframe.models.llama import LlamaLayers
+from specframe_kernels.decoder.indexing import take_rows
 from specframe_kernels.decoder.paged_rows import PagedRows
 
 
@@ -47,13 +48,16 @@ class NativeModel(CausalModel):
         rows: PagedRows,
         kv_layers: Sequence[torch.Tensor],
         tapped_layers: Sequence[int] = (),
+        output_rows: torch.Tensor | None = None,
     ) -> ModelOutput:
         states: HiddenAndResidual = (self.embed(tokens), None)
         aux_states = {}
         for index, (layer, cache) in enumerate(zip(self._layers, kv_layers, strict=True)):
-            states, layer_input = layer.forward(states, rows, cache)
+            # Each earlier layer's output gives the next one's keys and values, for every row.
+            kept_rows = output_rows if layer is self._layers[-1] else None
+            states, tap = layer.forward(states, rows, cache, kept_rows)
             if index in tapped_layers:
-                aux_states[index] = layer_input
+                aux_states[index] = tap if output_rows is None else take_rows(tap, output_rows)
         hidden, aux_states[len(self._layers)] = self._norm.of_sum(*states)
         return ModelOutput(hidden=hidden, taps=concat_aux_states(aux_states, tapped_layers))
 

@@ -109,7 +109,8 @@ def test_random_weights_spread_a_prompts_rows_over_the_experts(tmp_path, monkeyp
 
     monkeypatch.setattr(moe, "apply_experts", watched)
     llm = tiny_llm(tmp_path, load_format="dummy", max_model_len=64)
-    llm.generate(random_prompts([48]), SamplingParams(max_tokens=1))
+    # Without prompt logprobs, the last layer's experts would get one row.
+    llm.generate(random_prompts([48]), SamplingParams(max_tokens=1, prompt_logprobs=0))
     # Sixteen rows that choose independently touch 64 * (1 - (15 / 16) ** 16) = 41 experts.
     assert min(len(experts[-16:].unique()) for experts in choices) >= 34
 

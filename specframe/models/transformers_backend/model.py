@@ -11,7 +11,7 @@ import transformers
 
 from specframe.errors import SpecframeError, first_line
 from specframe.model_loader.checkpoint import Checkpoint
-from specframe.models.base import CausalModel, ModelOutput, concat_aux_states
+from specframe.models.base import CausalModel, ModelOutput, concat_aux_states, take_output_rows
 from specframe.models.features import check_features, refuse
 from specframe.models.transformers_backend.attention import attending, scratch_kv_layers
 from specframe.models.transformers_backend.capturability import can_capture
@@ -88,15 +88,17 @@ class TransformersModel(CausalModel):
         rows: PagedRows,
         kv_layers: Sequence[torch.Tensor],
         tapped_layers: Sequence[int] = (),
+        output_rows: torch.Tensor | None = None,
     ) -> ModelOutput:
         aux_states: dict[int, torch.Tensor] = {}
         with contextlib.ExitStack() as stack:
             for index in tapped_layers:
                 stack.enter_context(self._capture_input(index, aux_states))
             output = self._decode(tokens, rows, kv_layers)
-        return ModelOutput(
+        whole = ModelOutput(
             hidden=output.last_hidden_state[0], taps=concat_aux_states(aux_states, tapped_layers)
         )
+        return whole if output_rows is None else take_output_rows(whole, output_rows)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
