@@ -34,7 +34,7 @@ class Tokenization:
             return prompt, self.encode(prompt, add_special_tokens=True)
         if not isinstance(prompt, bytes | Mapping | Set):
             with contextlib.suppress(TypeError):
-                return text, [operator.index(token) for token in prompt]
+                return text, list(map(operator.index, prompt))
         raise PromptError("a prompt must be a string or a list of token ids")
 
     def decode(self, token_ids: list[int], *, hidden_ids: Set[int] = frozenset()) -> str:

@@ -106,7 +106,7 @@ class PrefillPacker:
         positions = [chunk.start + np.arange(len(chunk.token_ids)) for chunk in chunks]
         last_rows = np.array(starts)[1 : 1 + len(sampled)] - 1
         arrays = {
-            "tokens": np.concatenate([chunk.token_ids for chunk in chunks]),
+            "tokens": np.concatenate([np.fromiter(chunk.token_ids, np.int32) for chunk in chunks]),
             "positions": np.concatenate(positions),
             "row_slots": np.repeat(slots, lengths),
             "slots": np.array(slots),

@@ -4,17 +4,28 @@ import hashlib
 import itertools
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
-def extend_page_hashes(hashes: list[bytes], token_ids: Sequence[int], page_size: int) -> None:
-    """A page's hash covers all tokens up to its end, and the one after it.
+def iter_page_hashes(
+    hashes: list[bytes], token_ids: Sequence[int], page_size: int
+) -> Iterator[bytes]:
+    """Each full page's hash. One that `hashes` lacks is computed and added when it is reached.
 
-    That one counts because a draft model's KV at a position depends on the next token.
+    A page's hash covers all tokens up to its end, and the one after it. That one counts because a
+    draft model's KV at a position depends on the next token.
     """
+    yield from hashes
     for page in range(len(hashes), (len(token_ids) - 1) // page_size):
         page_tokens = array("i", token_ids[page * page_size : (page + 1) * page_size + 1])
         hashes.append(hashlib.sha256(b"".join([*hashes[-1:], page_tokens])).digest())
+        yield hashes[-1]
+
+
+def extend_page_hashes(hashes: list[bytes], token_ids: Sequence[int], page_size: int) -> None:
+    """Add all that `hashes` lacks."""
+    for _ in iter_page_hashes(hashes, token_ids, page_size):
+        pass
 
 
 class PrefixCache:

@@ -11,7 +11,7 @@ from specframe.scheduler.output import (
     SchedulerOutput,
 )
 from specframe.scheduler.page_allocator import PageAllocator
-from specframe.scheduler.prefix_cache import extend_page_hashes
+from specframe.scheduler.prefix_cache import extend_page_hashes, iter_page_hashes
 from specframe.scheduler.request import Allocation, Request
 from specframe.scheduler.state_snapshots import StateSnapshots
 
@@ -173,9 +173,11 @@ class Scheduler:
             return None
         request = next(iter(self.waiting.values()))
         prefix_cache = self.pages.prefix_cache
+        cached_pages = []
         if self.pages.caches_prefixes:
-            extend_page_hashes(request.page_hashes, request.token_ids, self.pages.page_size)
-        cached_pages = prefix_cache.match(request.page_hashes)
+            # Only up to the first miss. `cache_pages` hashes the rest, while the device is busy.
+            hashes = iter_page_hashes(request.page_hashes, request.token_ids, self.pages.page_size)
+            cached_pages = prefix_cache.match(hashes)
         if request.unscored:  # a cached position has no logits
             del cached_pages[request.unscored.start // self.pages.page_size :]
         num_shared_pages = len(cached_pages)

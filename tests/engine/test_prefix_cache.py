@@ -20,6 +20,15 @@ def test_a_second_turn_computes_only_what_is_new(tiny):
     assert_all_pages_free(warm)
 
 
+def test_a_prefill_waits_only_for_the_hashes_up_to_the_first_miss(tiny):
+    llm = tiny_llm(tiny, page_size=4)
+    llm.generate([HISTORY[:9]], NARROW)
+    request = llm._make_request(HISTORY[:9] + OTHER, NARROW, is_chat=False)
+    llm._engine.add(request)
+    (chunk,) = llm._engine.scheduler.schedule(0).prefills
+    assert (chunk.start, len(request.page_hashes)) == (8, 3)
+
+
 def test_a_running_request_shares_its_prompt(tiny):
     llm = tiny_llm(tiny, page_size=4)
     stream = llm.stream(HISTORY, NARROW)
