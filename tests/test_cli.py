@@ -58,6 +58,21 @@ def test_generate_streams_the_text_and_ends_with_the_speed(run, tiny):
     assert re.search(r"16 tokens, \d\.\d\d tokens per step, [\d.]+ tok/s\n$", err)
 
 
+@pytest.mark.parametrize(
+    ("in_file", "variable", "expected"), [("", None, 1), ("max_num_seqs: 3", None, 3), ("", "5", 5)]
+)
+def test_one_prompt_gets_one_slot_unless_more_are_configured(
+    run, tiny, tmp_path, monkeypatch, in_file, variable, expected
+):
+    (tmp_path / "a.yaml").write_text(f"model: {tiny}\n{in_file}")
+    if variable:
+        monkeypatch.setenv("SPECFRAME_MAX_NUM_SEQS", variable)
+    started = []
+    monkeypatch.setattr("specframe.cli.printing.print_stream", lambda llm, *_: started.append(llm))
+    status, _, _ = run("generate", "--config", tmp_path / "a.yaml", "--prompt", "hi")
+    assert (status, started[0]._engine.max_num_seqs) == (0, expected)
+
+
 def test_a_prompt_file_keeps_its_order_and_survives_a_bad_prompt(run, tiny, tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text('{"prompt": "one"}\n\n{"prompt": ""}\n{"turns": ["three", "unused"]}\n')

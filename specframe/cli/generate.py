@@ -42,6 +42,7 @@ def generate(
 
         from specframe.cli.printing import print_batch, print_coloured, print_stream
         from specframe.config.prompt_files import FilePrompt, read_prompts, under_template
+        from specframe.config.settings import is_configured
         from specframe.config.validation import describe
         from specframe.core.sampling_params import SamplingParams
         from specframe.llm import LLM
@@ -54,8 +55,8 @@ def generate(
             raise SpecframeError(describe(error)) from None
         arguments = flags.as_arguments(model, method, trust_remote_code)
         arguments["tensor_parallel_size"] = tensor_parallel_size
-        if len(inputs) == 1:  # so no graphs are captured for larger batches
-            arguments["max_num_seqs"] = 1
+        if len(inputs) == 1 and not is_configured(config, "max_num_seqs"):
+            arguments["max_num_seqs"] = 1  # so no graphs are captured for larger batches
         llm = LLM(**arguments) if config is None else LLM.from_config(config, **arguments)
         gc.collect()
     if show_drafts:
