@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from serving import environment, send_chat, serving
 
 from specframe.bench.run import frozen_gc
@@ -52,7 +53,7 @@ class Waits:
     gaps: list[float] = field(default_factory=list)
 
     def __str__(self) -> str:
-        p99 = sorted(self.gaps)[len(self.gaps) * 99 // 100]
+        p99 = np.percentile(self.gaps, 99)
         return (
             f"{len(self.first_tokens)} requests, {len(self.gaps):,} gaps: "
             f"median {statistics.median(self.gaps):.1f} ms, p99 {p99:.1f}, "
