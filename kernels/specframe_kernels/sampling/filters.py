@@ -108,12 +108,9 @@ def stats_above(row: Tile, pivot: Scalar, upper_pivot: Scalar) -> Tile:
     lanes = tl.arange(0, _BLOCKS_PER_READ * _BLOCK_LANES)
     if num_reaching > _MAX_LISTED_BLOCKS:
         swept = _empty_stats(lanes.shape[0])
-        # Each round sums what the one before it loaded, so that arithmetic hides the latency.
-        loaded = tl.full([lanes.shape[0], LANE], -float("inf"), tl.float32)
-        for first_lane in range(0, tl.cdiv(vocab, LANE) + lanes.shape[0], lanes.shape[0]):
-            loading = load_lanes(source, first_lane + lanes)
-            swept = _update_stats(swept, loaded, pivots, peak, scale)
-            loaded = loading
+        for first_lane in range(0, tl.cdiv(vocab, LANE), lanes.shape[0]):
+            logits = load_lanes(source, first_lane + lanes)
+            swept = _update_stats(swept, logits, pivots, peak, scale)
         result = _reduce_stats(swept)
     else:
         offsets = tl.cumsum(reaches.to(tl.int32), axis=0)
