@@ -86,3 +86,15 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tenso
     if device.type != "cuda":
         return staged
     return staged.pin_memory().to(device, non_blocking=True)
+
+
+@triton.jit
+def await_inputs_before_gemm(PDL: tl.constexpr) -> None:
+    """`await_inputs` for a short kernel that a GEMM follows, which it lets start at once.
+
+    The GEMM then reads weights while this kernel's predecessor still runs. Any other successor must
+    likewise read nothing before its own wait that either of the two writes.
+    """
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -26,6 +26,7 @@ from specframe_kernels.decoder import (
     draft_vocab,
     experts,
     gemm,
+    gemm_hopper,
     indexing,
     kv_commit,
     pointwise,
@@ -72,7 +73,7 @@ def imitate_card(capability):
     )
     triton.runtime.driver.set_active(driver)
     launch.supports_pdl = lambda device: capability >= 90
-    for module in (attention_hopper, attention_portable):
+    for module in (attention_hopper, attention_portable, gemm_hopper):
         module.is_hopper = lambda device: capability == 90
     for module in (attention_portable, dense_tiling, quantized_tiling, experts):
         module.shared_memory_bytes = lambda device: SHARED_MEMORY[capability]
@@ -205,6 +206,7 @@ def call_decoder_ops():
     weight = torch.zeros(4096, 576, dtype=torch.bfloat16)
     for rows in (1, 64, 512):
         gemm.gemm(weight[:rows], weight, None, gated=rows == 1)
+    gemm.gemm(weight[:16], weight, weight[:, 0].contiguous(), keeps_float32=True)
     kernels.subset_logits(weight[None, :4], weight, integers(1, 576).long(), weight[:1], 512)
 
 

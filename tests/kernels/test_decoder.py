@@ -146,7 +146,10 @@ def test_a_row_outside_the_table_is_never_read():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 6, 5), (17, 70, 256), (130, 36, 100)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(1, 6, 5), (1, 2, 8), (9, 70, 264), (17, 70, 256), (130, 36, 100)],
+)
 def test_gemm_equals_its_reference(dtype, gated, rows, outputs, inputs):
     operands = [torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5]
     operands = [each.to(dtype) for each in (*operands, torch.randn(outputs))]
@@ -163,6 +166,21 @@ def test_gemm_gives_a_row_the_same_bits_in_any_launch(shape, gated):
     for count in (1, 5, 16, 17, 40, 100, 300, 700):
         part = slice(3, 3 + count)
         assert torch.equal(gemm(rows[part], weight, None, gated=gated), whole[part])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_few_rows_get_the_same_bits_however_they_lie_in_memory(gated):
+    """On Hopper, only the aligned ones go to its own kernel. The ring makes several laps."""
+    weight = torch.randn(2150, 8008, device="cuda").half() / 64
+    bias = torch.randn(2150, device="cuda").half()
+    rows = torch.randn(3, 8008, device="cuda").half()
+    unaligned = torch.cat([bias[:1], rows.flatten()])[1:].view_as(rows)
+    strided = torch.cat([rows, rows[:, :3]], dim=1)[:1, :-3]
+    for options in ({"gated": gated}, {"gated": gated, "keeps_float32": True}):
+        expected = gemm(unaligned, weight, bias, **options)
+        assert torch.equal(gemm(rows, weight, bias, **options), expected)
+        assert torch.equal(gemm(strided, weight, bias, **options), expected[:1])
 
 
 def test_a_sum_in_order_starts_from_the_left_in_float32(backend):

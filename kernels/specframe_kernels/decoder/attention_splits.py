@@ -17,7 +17,14 @@ import triton
 import triton.language as tl
 
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
-from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch, only_if
+from specframe_kernels.launch import (
+    Pointer,
+    Scalar,
+    Tile,
+    await_inputs_before_gemm,
+    launch,
+    only_if,
+)
 
 EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are too
 
@@ -185,7 +192,7 @@ def _reduce_kernel(
     index = tl.program_id(0).to(tl.int64)
     last_row = (index // HEADS // BLOCK_ROWS + 1) * BLOCK_ROWS - 1
     count = split_of(tl.load(positions + first_row + last_row)) + 1
-    await_inputs(PDL)
+    await_inputs_before_gemm(PDL)
     dims = tl.arange(0, PADDED_DIM)
     row_max = tl.full([], EMPTY, tl.float32)
     row_sum = 0.0

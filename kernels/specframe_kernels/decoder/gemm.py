@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from specframe_kernels.decoder import gemm_hopper
 from specframe_kernels.decoder.dense_tiling import choose_tiling
 from specframe_kernels.decoder.dequantization import weight_arguments
 from specframe_kernels.decoder.pointwise import silu_and_mul
@@ -32,7 +33,10 @@ from specframe_kernels.launch import (
 
 _ROW_TILES_PER_GROUP = tl.constexpr(8)  # neighbouring programs share rows and weights in L2
 _REFERENCE_SLAB_WEIGHTS = 2**19
-_PREFETCH_BYTES = 8 * 2**20  # of a quantised matrix, before a few rows are ready
+# What is asked into L2 while the kernel waits for a few rows.
+_PREFETCH_CODE_BYTES = 8 * 2**20
+_PREFETCH_WEIGHT_BYTES = 4 * 2**20
+_LINE_BYTES = tl.constexpr(128)
 
 
 def gemm(
@@ -48,6 +52,7 @@ def gemm(
     If `gated`, the result's halves are a gate and a value, and [T, N / 2] is silu(gate) * value.
     Each half of a quantised weight must then be whole bands.
     With `keeps_float32`, the sums are not rounded to 16 bits.
+    The weights are read early, so no kernel of ours that is still running may write them.
     """
     dtype = torch.promote_types(rows.dtype, torch.float32) if keeps_float32 else rows.dtype
     if not uses_triton(rows):
@@ -56,21 +61,27 @@ def gemm(
     num_rows = rows.shape[0]
     outputs, inputs = weight.shape
     out = rows.new_empty(num_rows, outputs // 2 if gated else outputs, dtype=dtype)
+    rows = rows.contiguous()
+    if isinstance(weight, torch.Tensor) and gemm_hopper.serves(rows, weight):
+        gemm_hopper.multiply(out, rows, weight, bias, gated=gated)
+        return out
     if isinstance(weight, QuantizedWeight):
         tiling = choose_quantized_tiling(num_rows, outputs, weight.bits, rows.device)
         tiling = fit_dequantized(tiling, rows.element_size())
+        prefetch_bytes = _PREFETCH_CODE_BYTES // outputs * BAND_OUTPUTS if num_rows <= 16 else 0
     else:
         tiling = choose_tiling(num_rows, outputs, inputs, rows.device)
+        prefetch_bytes = _PREFETCH_WEIGHT_BYTES // outputs if num_rows <= 512 else 0
     depth = tiling.depth(rows.element_size())
     launch(
         _gemm_kernel,
         (triton.cdiv(num_rows, tiling.rows) * triton.cdiv(outputs, tiling.outputs),),
-        rows=rows.contiguous(),
+        rows=rows,
         **weight_arguments(weight, depth),
         bias=bias,
         out=out,
         num_rows=num_rows,
-        prefetch_bytes=_PREFETCH_BYTES // outputs * BAND_OUTPUTS if num_rows <= 16 else 0,
+        prefetch_bytes=prefetch_bytes,
         outputs=outputs,
         inputs=inputs,
         GATED=gated,
@@ -120,6 +131,18 @@ def dot_rows(
     return total
 
 
+@triton.jit
+def _prefetch_rows(starts: Tile, num_bytes: Scalar, inputs: Scalar) -> None:
+    """Start moving about the first `num_bytes` of each of the rows at `starts` into L2."""
+    LINE: tl.constexpr = _LINE_BYTES * 8 // starts.dtype.element_ty.primitive_bitwidth
+    num_lines = tl.minimum(num_bytes // _LINE_BYTES, tl.cdiv(inputs, LINE))
+    for first in range(0, num_lines, 4):
+        line = tl.minimum(first + tl.arange(0, 4), num_lines - 1)
+        pointers = starts[:, None] + line[None, :] * LINE
+        ptx: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(ptx, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
 @triton.jit(do_not_specialize=["num_rows", "prefetch_bytes"])
 def _gemm_kernel(
     rows: Pointer,
@@ -153,6 +176,9 @@ def _gemm_kernel(
     output = weight_rows_of(first_output, outputs, OUTPUTS, GATED)
     if PDL and scales is not None:
         prefetch_codes(weight, prefetch_bytes, first_output, outputs, inputs, BITS, GATED, OUTPUTS)
+    elif PDL:
+        is_first = first_tile + within % row_tiles == 0  # of the programs with these weights
+        _prefetch_rows(weight + output.to(tl.int64) * inputs, prefetch_bytes * is_first, inputs)
     await_inputs(PDL)
 
     starts = rows + row * inputs

@@ -9,6 +9,7 @@ from specframe_kernels.decoder.quantized_weight import QuantizedWeight
 from specframe_kernels.decoder.tiles import Tiling, fit_stages
 from specframe_kernels.launch import MULTIPROCESSORS, is_hopper, shared_memory_bytes
 
+_MAX_PROGRAMS_SHARING = 4
 _MIN_ROWS_TO_DEQUANTIZE = 384
 _MAX_WEIGHTS_TO_DEQUANTIZE = 2**27  # the copy is not in the memory budget
 
@@ -24,8 +25,7 @@ def is_faster_dequantized(rows: torch.Tensor, weight: QuantizedWeight) -> bool:
 def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.device) -> Tiling:
     """Each warp dequantises 16 outputs, so a tile has a warp for every 16.
 
-    Time a change in whole steps. For one row, smaller tiles of 4 warps were faster on their own and
-    slower in the 8B shape, probably because dependent launch put several on one multiprocessor.
+    Time a change in whole steps: under dependent launch, a tile's speed on its own tells little.
     """
     is_narrow = outputs <= 32 * MULTIPROCESSORS
     is_wide = outputs > 64 * MULTIPROCESSORS
@@ -35,6 +35,7 @@ def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.de
             tiling = Tiling(rows=height, outputs=64, inputs=1024 // bits, stages=4)
         else:
             tiling = Tiling(rows=height, outputs=32, inputs=2048 // bits, stages=6, warps=2)
+        tiling = _spread_evenly(tiling, outputs, bits, shared_memory_bytes(device))
     elif rows <= 128:
         height = 32 if rows <= 32 or (is_narrow and rows <= 64) else 64
         if not is_wide:
@@ -48,3 +49,14 @@ def choose_quantized_tiling(rows: int, outputs: int, bits: int, device: torch.de
     else:
         tiling = Tiling(rows=256, outputs=128, inputs=64, stages=4, warps=8)
     return fit_stages(tiling, bits, shared_memory_bytes(device))
+
+
+def _spread_evenly(tiling: Tiling, outputs: int, bits: int, shared_memory: int) -> Tiling:
+    """With so many stages that no multiprocessor holds more than its share of the programs.
+
+    Under dependent launch, they would otherwise crowd onto the first ones that fall idle.
+    """
+    share = min(triton.cdiv(outputs, tiling.outputs * MULTIPROCESSORS), _MAX_PROGRAMS_SHARING)
+    stage_bytes = tiling.inputs * (16 * tiling.rows + bits * tiling.outputs) // 8
+    buffers = shared_memory // (share + 1) // stage_bytes + 1
+    return tiling._replace(stages=max(tiling.stages, buffers + 1))  # one stage is in registers

@@ -48,6 +48,17 @@ def weight_rows_of(
 
 
 @triton.jit
+def gated_activation(rounded: Tile) -> Tile:
+    """[M, N / 2] from gates and values that lie side by side.
+
+    They come rounded, so that a plain GEMM and then `silu_and_mul` give the same bits.
+    """
+    pairs = tl.reshape(rounded.to(tl.float32), [rounded.shape[0], rounded.shape[1] // 2, 2])
+    gate, value = tl.split(pairs)
+    return gate * tl.sigmoid(gate) * value
+
+
+@triton.jit
 def store_outputs(
     out: Pointer,
     total: Tile,
@@ -59,10 +70,7 @@ def store_outputs(
 ) -> None:
     """Store `total` [M, N], whose columns follow `weight_rows_of`, at `row` [M, 1] of `out`."""
     if GATED:
-        # Rounded first, so that a plain GEMM and then `silu_and_mul` give the same bits.
-        total = total.to(out.dtype.element_ty).to(tl.float32)
-        gate, value = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
-        total = gate * tl.sigmoid(gate) * value
+        total = gated_activation(total.to(out.dtype.element_ty))
         first_output //= 2
         outputs //= 2
     column = first_output + tl.arange(0, total.shape[1])[None, :]
