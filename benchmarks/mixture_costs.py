@@ -17,6 +17,7 @@ from specframe.bench.options import BenchOptions
 
 CONTEXT = 1024
 BATCHES = (1, 8, 32)
+ROUNDS = 5  # in the first, the adaptive policy has yet to learn that the drafter is useless
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 
 
@@ -34,7 +35,7 @@ def measure(cases: list[BenchCase]) -> None:
     print(torch.cuda.get_device_name())
     with without_prefill(cases):
         for batch in BATCHES:
-            for name, milliseconds in step_ms(cases, batch, CONTEXT).items():
+            for name, milliseconds in step_ms(cases, batch, CONTEXT, rounds=ROUNDS).items():
                 print(f"batch {batch}, {name}: {milliseconds:.3f} ms a step")
 
 

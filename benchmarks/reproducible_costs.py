@@ -17,6 +17,7 @@ from specframe.bench.options import BenchOptions
 
 CONTEXT = 32
 OUTPUT_TOKENS = 12
+ROUNDS = 6  # at its power limit, the card's clock varies by more than the setting costs
 BATCHES = (1, 8, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 NUM_DRAFTS = 4
 NGRAM = {"method": "ngram", "num_speculative_tokens": NUM_DRAFTS, "adaptive": False}
@@ -46,7 +47,7 @@ def measure(
     steps |= {batch * (1 + NUM_DRAFTS): (cases[1::2], batch) for batch in batches}
     with without_prefill(cases):
         for num_rows in sorted(x for x in steps if x <= max(batches)):
-            times = step_ms(*steps[num_rows], CONTEXT)
+            times = step_ms(*steps[num_rows], CONTEXT, rounds=ROUNDS)
             yield describe(f"a step of {num_rows} rows", *times.values())
     for length in prefills:
         rounds = [[ttft_ms(case, length) for case in plain] for _ in range(2)]

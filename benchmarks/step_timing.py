@@ -42,11 +42,15 @@ def wave_of(case: BenchCase, batch: int, context: int) -> list[BenchRequest]:
     return [replace(request, token_ids=request.token_ids[:context]) for request in requests]
 
 
-def step_ms(cases: list[BenchCase], batch: int, context: int) -> dict[str, float]:
+def step_ms(
+    cases: list[BenchCase], batch: int, context: int, *, rounds: int = ROUNDS
+) -> dict[str, float]:
+    """The median of the rounds. Their order alternates, since a hot card lowers its clock."""
     times: dict[str, list[float]] = {case.name: [] for case in cases}
-    for case in cases * ROUNDS:
-        result = case.backend.run(wave_of(case, batch, context))[-1]
-        times[case.name].append(1e3 * result.decode_seconds / result.decode_steps)
+    for index in range(rounds):
+        for case in reversed(cases) if index % 2 else cases:
+            result = case.backend.run(wave_of(case, batch, context))[-1]
+            times[case.name].append(1e3 * result.decode_seconds / result.decode_steps)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
