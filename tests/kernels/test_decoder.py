@@ -156,6 +156,15 @@ def test_gemm_equals_its_reference(dtype, gated, rows, outputs, inputs):
     assert_close(*on_both(lambda x: [gemm(*(y.to(x.device) for y in operands), gated=gated)]))
 
 
+def test_gemm_refuses_rows_that_do_not_fit_the_weight():
+    weight = torch.zeros(4, 8, device=TRITON.device)
+    with TRITON.active():
+        with pytest.raises(ValueError, match="rows of 8 values, got 16"):
+            gemm(weight.view(2, 16), weight, None)
+        with pytest.raises(ValueError, match=r"the rows are torch\.float16"):
+            gemm(weight.half(), weight, None)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("shape", [(960, 576), (576, 1536), (4096, 14336), (28672, 4096)])

@@ -52,7 +52,7 @@ def gemm(
     If `gated`, the result's halves are a gate and a value, and [T, N / 2] is silu(gate) * value.
     Each half of a quantised weight must then be whole bands.
     With `keeps_float32`, the sums are not rounded to 16 bits.
-    The weights are read early, so no kernel of ours that is still running may write them.
+    For a few rows the weights are read early, so no kernel that still runs may write them.
     """
     dtype = torch.promote_types(rows.dtype, torch.float32) if keeps_float32 else rows.dtype
     if not uses_triton(rows):
@@ -60,6 +60,10 @@ def gemm(
         return silu_and_mul(result) if gated else result
     num_rows = rows.shape[0]
     outputs, inputs = weight.shape
+    if rows.shape[1] != inputs:
+        raise ValueError(f"the weight takes rows of {inputs} values, got {rows.shape[1]}")
+    if isinstance(weight, torch.Tensor) and weight.dtype != rows.dtype:
+        raise ValueError(f"the weight is {weight.dtype}, and the rows are {rows.dtype}")
     out = rows.new_empty(num_rows, outputs // 2 if gated else outputs, dtype=dtype)
     rows = rows.contiguous()
     if isinstance(weight, torch.Tensor) and gemm_hopper.serves(rows, weight):

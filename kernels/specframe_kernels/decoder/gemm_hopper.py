@@ -43,7 +43,7 @@ def multiply(
     gated: bool,
 ) -> None:
     outputs, inputs = weight.shape
-    rows = rows.view(-1, inputs)  # or a single row could have any stride
+    rows = rows.view(len(rows), inputs)  # or a single row could have any stride
     tiling = choose_hopper_tiling(len(rows), outputs, inputs)
     weight_block = [tiling.outputs, tiling.inputs]
     if gated:  # a gate and its value side by side
