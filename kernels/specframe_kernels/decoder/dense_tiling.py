@@ -11,7 +11,10 @@ from specframe_kernels.launch import MULTIPROCESSORS, shared_memory_bytes, suppo
 MAX_HOPPER_ROWS = 16
 
 _SHORT_INPUTS = 2048
-_SHORTEST_INPUTS = 1024
+_MIN_INPUTS_FOR_NARROW_TILES = 1024  # below it, 16 outputs by 64 rows made a layer 12% slower
+
+# For `gemm_hopper`.
+_MIN_INPUTS_FOR_DEEP_STAGES = 1024  # below it, padding to 256 lengthens the chain of products
 _FEW_WEIGHTS = 2**21  # such a GEMM is bound by latency, not by memory
 _MAX_STAGES = 10
 _RING_BYTES = 220 * 1024  # of the rings on one multiprocessor
@@ -26,26 +29,33 @@ def is_faster_than_cublas(rows: int, weight: torch.Tensor) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def choose_tiling(rows: int, outputs: int, inputs: int, device: torch.device) -> Tiling:
-    """The narrowest tile with at most one program for each multiprocessor was the fastest."""
-    height = 16 if rows <= 16 else 64
+    return fit_stages(_fastest_tiling(rows, outputs, inputs), 16, shared_memory_bytes(device))
+
+
+def _fastest_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
+    """The narrowest tile with at most one program for each multiprocessor, if there is one."""
     is_short = inputs < _SHORT_INPUTS
-    row_tiles = triton.cdiv(rows, height)
-    widths = [16, 32, 64] if rows <= 16 else [16, 32, 64, 128]
-    if rows > 16 and inputs < _SHORTEST_INPUTS:  # 16 outputs made a 135M layer 12% slower
-        widths = widths[1:]
-    fitting = (x for x in widths if row_tiles * triton.cdiv(outputs, x) <= MULTIPROCESSORS)
-    width = next(fitting, 32 if rows <= 16 else None)
-    if width is None and rows <= 64:  # small, so that four programs share a multiprocessor
-        tiling = Tiling(rows=64, outputs=64, inputs=64, stages=3)
-    elif width is None:
-        tiling = Tiling(rows=128, outputs=128, inputs=64, stages=3 if is_short else 5, warps=8)
-    else:
-        depth = 64 if is_short else 256 if height + width <= 48 else 128
-        stages = 4 if width == 128 else 6 if width == 64 else 8
-        if height == 64 and not is_short:  # the rows take most of each stage, so use all that fit
-            stages = 9
-        tiling = Tiling(rows=height, outputs=width, inputs=depth, stages=stages)
-    return fit_stages(tiling, 16, shared_memory_bytes(device))
+
+    def fills_one_wave(height: int, width: int) -> bool:
+        return triton.cdiv(rows, height) * triton.cdiv(outputs, width) <= MULTIPROCESSORS
+
+    if rows <= 16:
+        width = next((x for x in (16, 32, 64) if fills_one_wave(16, x)), 32)
+        depth = 64 if is_short else 128 if width == 64 else 256
+        return Tiling(rows=16, outputs=width, inputs=depth, stages=6 if width == 64 else 8)
+    stages_by_width = {16: 8, 32: 8, 64: 6, 128: 4}
+    if inputs < _MIN_INPUTS_FOR_NARROW_TILES:
+        del stages_by_width[16]
+    for width, stages in stages_by_width.items():
+        if not fills_one_wave(64, width):
+            continue
+        if is_short:
+            return Tiling(rows=64, outputs=width, inputs=64, stages=stages)
+        # The rows take most of each stage, so it has all the stages that fit.
+        return Tiling(rows=64, outputs=width, inputs=128, stages=9)
+    if rows <= 64:  # small, so that four programs share a multiprocessor
+        return Tiling(rows=64, outputs=64, inputs=64, stages=3)
+    return Tiling(rows=128, outputs=128, inputs=64, stages=3 if is_short else 5, warps=8)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,7 +65,7 @@ def choose_hopper_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
     The rings fill a multiprocessor's shared memory, so it takes no more than its share of programs.
     """
     height = 8 if rows <= 8 else 16
-    depth = 128 if inputs < _SHORTEST_INPUTS else 256
+    depth = 128 if inputs < _MIN_INPUTS_FOR_DEEP_STAGES else 256
     if outputs * inputs <= _FEW_WEIGHTS:
         width = 16
     elif height == 8 and outputs > 3 * 32 * MULTIPROCESSORS:
