@@ -144,9 +144,10 @@ class PaddingSteps:
     def _decodes_beside_prefill(self) -> Iterator[PaddingStep]:
         """Chains of each length beside a prefill, which is scored for its prompt logprobs."""
         max_len = self.batch.max_model_len
-        chunk = replace(padding_chunk(self.batch, min(8, max_len)), is_first=True, is_last=True)
-        # It scores 8 rows or 5, since Triton specialises on whether 16 divides the logits' stride.
-        starts = itertools.cycle((0, min(3, max_len - 1)))
+        chunk = replace(padding_chunk(self.batch, min(16, max_len)), is_first=True, is_last=True)
+        # It scores 16 rows or 5, since Triton specialises on whether 16 divides the logits' stride,
+        # and the GEMM has a tile of 16 rows and one of 8.
+        starts = itertools.cycle((0, min(11, max_len - 1)))
         sizes = (*self.limits.cascade_sizes[1], *self.limits.request_draft_sizes[1])
         longest = max(size.depth for size in sizes)
         for length in sorted({*graph_lengths(longest), *range(self.spec.max_drafts + 1)}):
