@@ -8,7 +8,6 @@ that draws its own random numbers would otherwise give each rank another text.
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
@@ -18,9 +17,9 @@ from specframe.core.mapping import Mapping
 from specframe.executor.async_output import SamplerOutput
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.input_batch import InputBatch
-from specframe.executor.prefill_inputs import PrefillInputs, PrefillSize
+from specframe.executor.prefill_inputs import PrefillInputs
 from specframe.executor.prompt_logprobs import ScoredChunk, score_chunk
-from specframe.executor.timing import PhaseTimer
+from specframe.executor.step_shapes import StepShape
 from specframe.layers.collectives import broadcast, from_rank_zero
 from specframe.models.base import CausalModel, ModelOutput
 from specframe.spec_decode.cascade import SpecComponents
@@ -35,26 +34,6 @@ from specframe_kernels.decoder.token_table import (
     commit_tokens,
     gather_candidates,
 )
-
-
-class StepShape(NamedTuple):
-    """All that a captured graph depends on, and so its key."""
-
-    batch_size: int  # decoding requests, padding included
-    num_drafts: int  # the length of a chain, or the depth of a tree
-    num_nodes: int = 0  # of a tree
-    features: Features = Features.GREEDY
-    num_logprobs: int | None = None
-    drafts_on_device: bool = False
-    has_request_drafts: bool = False  # from a prediction or a grammar
-    defers_update: bool = False
-    prefill_size: PrefillSize | None = None
-    timer: PhaseTimer | None = None
-
-    @property
-    def query_len(self) -> int:
-        """The target's rows for each decoding request."""
-        return 1 + (self.num_nodes or self.num_drafts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,14 +17,14 @@ from specframe.core.mapping import Mapping
 from specframe.executor.async_output import AsyncOutput, scores_to_cpu
 from specframe.executor.cuda_graphs import GraphCache
 from specframe.executor.deferred_update import DeferredUpdate
-from specframe.executor.device_step import DeviceStep, StepShape
+from specframe.executor.device_step import DeviceStep
 from specframe.executor.input_batch import InputBatch, SlotBuffer
 from specframe.executor.padding_steps import PaddingStep, PaddingSteps, StepLimits
 from specframe.executor.padding_uploads import warm_up_uploads
 from specframe.executor.prefill_inputs import PrefillPacker
 from specframe.executor.sampling_variants import ExactVariants, ServingVariants
 from specframe.executor.step_launcher import StepLauncher
-from specframe.executor.step_shapes import StepShapes
+from specframe.executor.step_shapes import StepShape, StepShapes
 from specframe.executor.timing import Clock, DeviceEvent, PhaseTimer
 from specframe.executor.tree_step import TreeResources, TreeStep
 from specframe.models.base import CausalModel

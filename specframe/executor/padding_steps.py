@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from specframe.core.math_utils import cdiv
-from specframe.executor.device_step import StepShape
 from specframe.executor.input_batch import InputBatch
 from specframe.executor.prefill_inputs import PrefillPacker, padding_chunk
 from specframe.executor.sampling_variants import with_all_features, with_sampling
-from specframe.executor.step_shapes import StepShapes
+from specframe.executor.step_shapes import StepShape, StepShapes
 from specframe.scheduler.output import PrefillChunk
 from specframe.spec_decode.cascade import SpecComponents
 from specframe.spec_decode.draft_length import graph_lengths

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import triton
 
-from specframe.executor.device_step import StepShape
+from specframe.executor.step_shapes import StepShape
 from specframe_kernels import Features
 
 _SAMPLED = Features.RANDOM | Features.FILTERED

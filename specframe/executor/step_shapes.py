@@ -2,17 +2,38 @@
 
 import functools
 import operator
+from typing import NamedTuple
 
 from specframe.executor.cuda_graphs import CaptureSizes
-from specframe.executor.device_step import StepShape
 from specframe.executor.input_batch import InputBatch
-from specframe.executor.prefill_inputs import PrefillPacker
+from specframe.executor.prefill_inputs import PrefillPacker, PrefillSize
+from specframe.executor.timing import PhaseTimer
 from specframe.scheduler.output import SchedulerOutput
 from specframe.spec_decode.cascade import SpecComponents
 from specframe.spec_decode.cpu_drafters import CpuDrafts
 from specframe.spec_decode.draft_length import graph_lengths
 from specframe.spec_decode.trees import DraftSize, tree_sizes
 from specframe_kernels import Features
+
+
+class StepShape(NamedTuple):
+    """All that a captured graph depends on, and so its key."""
+
+    batch_size: int  # decoding requests, padding included
+    num_drafts: int  # the length of a chain, or the depth of a tree
+    num_nodes: int = 0  # of a tree
+    features: Features = Features.GREEDY
+    num_logprobs: int | None = None
+    drafts_on_device: bool = False
+    has_request_drafts: bool = False  # from a prediction or a grammar
+    defers_update: bool = False
+    prefill_size: PrefillSize | None = None
+    timer: PhaseTimer | None = None
+
+    @property
+    def query_len(self) -> int:
+        """The target's rows for each decoding request."""
+        return 1 + (self.num_nodes or self.num_drafts)
 
 
 class StepShapes:
