@@ -112,12 +112,9 @@ def _build(
     budget = token_budget(settings, target.device)
     needs = [mode.needs(target) for mode in cascade]
     metadata = [mode_metadata for mode_metadata, _ in needs]
-    max_drafts = max((each.num_speculative_tokens for each in metadata), default=0)
     recurrent_shapes = _recurrent_shapes(target, metadata)
     if recurrent_shapes:
         cascade = without_trees(cascade, reason="recurrent layers roll back along one path")
-    affordable = [max(affordable_drafts(x, target.dtype), max_drafts) for x in recurrent_shapes]
-    max_nodes = (cascade[0].config.max_total_draft_tokens or 0) if cascade else 0
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
 
     # All weights and buffers come before the KV cache, which takes the memory that is left.
@@ -134,12 +131,11 @@ def _build(
         mapping=target.mapping,
     )
     loaded.model = model
-    batch = InputBatch(
+    batch = _input_batch(
         target,
-        max_drafts=max_drafts,
-        max_nodes=max_nodes,
-        max_request_drafts=min([MAX_REQUEST_DRAFTS, *affordable]),
-        num_lookahead_tokens=max((each.num_lookahead_tokens for each in metadata), default=0),
+        cascade,
+        metadata,
+        recurrent_shapes=recurrent_shapes,
         page_size=settings.page_size,
     )
     spec = build_spec_components(
@@ -181,14 +177,9 @@ def _build(
         kv_capacity=pages.capacity,
         clock=platform.clock,
     )
-    draft_length: DraftLengthPolicy = FixedLength(max_drafts, max_nodes)
-    if is_adaptive:
-        free_rows = _FREE_GPU_ROWS if target.device.type == "cuda" else 0
-        draft_length = AdaptiveLength(max_drafts, max_nodes, free_rows=free_rows, max_rows=budget)
-    kv_tokens = pages.capacity
     input_processor = InputProcessor(
         checkpoint,
-        min(target.max_model_len, kv_tokens),
+        min(target.max_model_len, pages.capacity),
         tool_call_parser=settings.tool_call_parser,
         reasoning_parser=settings.reasoning_parser,
         seed=settings.seed,
@@ -204,24 +195,15 @@ def _build(
         ),
         runner=runner,
         spec=spec,
-        draft_length=draft_length,
+        draft_length=_draft_length_policy(batch, is_adaptive=is_adaptive, max_rows=budget),
         planner=_request_draft_planner(spec, batch, uses_graphs=graph_backend is not None),
         clock=platform.clock,
     )
     engine.capture_graphs()
 
-    if kv_tokens < target.max_model_len and loaded.warns_of_small_pool:
-        log.warning("the KV pool limits a request's length", max_model_len=kv_tokens)
-    log.info(
-        "ready",
-        model=checkpoint.name,
-        mode="+".join(mode.name for mode in cascade) or "plain",
-        device=str(target.device),
-        dtype=str(target.dtype).removeprefix("torch."),
-        **({"ranks": target.mapping.size} if target.mapping.group else {}),
-        kv_tokens=kv_tokens,
-        seconds=round(time.perf_counter() - started, 1),
-    )
+    if pages.capacity < target.max_model_len and loaded.warns_of_small_pool:
+        log.warning("the KV pool limits a request's length", max_model_len=pages.capacity)
+    _log_ready(target, cascade, kv_tokens=pages.capacity, seconds=time.perf_counter() - started)
     return engine
 
 
@@ -229,6 +211,36 @@ def _recurrent_shapes(target: Target, metadata: Sequence[SpecMetadata]) -> set[R
     """Of the target, and of any draft model."""
     specs = [*target.cache_specs_of(target.checkpoint), *(x for m in metadata for x in m.kv_shapes)]
     return {spec for spec in specs if isinstance(spec, RecurrentShape)}
+
+
+def _input_batch(
+    target: Target,
+    cascade: Sequence[ResolvedMode],
+    metadata: Sequence[SpecMetadata],
+    *,
+    recurrent_shapes: set[RecurrentShape],
+    page_size: int,
+) -> InputBatch:
+    """With room for the largest drafts of the cascade, and of the requests."""
+    max_drafts = max((each.num_speculative_tokens for each in metadata), default=0)
+    affordable = [max(affordable_drafts(x, target.dtype), max_drafts) for x in recurrent_shapes]
+    return InputBatch(
+        target,
+        max_drafts=max_drafts,
+        max_nodes=(cascade[0].config.max_total_draft_tokens or 0) if cascade else 0,
+        max_request_drafts=min([MAX_REQUEST_DRAFTS, *affordable]),
+        num_lookahead_tokens=max((each.num_lookahead_tokens for each in metadata), default=0),
+        page_size=page_size,
+    )
+
+
+def _draft_length_policy(
+    batch: InputBatch, *, is_adaptive: bool, max_rows: int
+) -> DraftLengthPolicy:
+    if not is_adaptive:
+        return FixedLength(batch.max_drafts, batch.max_nodes)
+    free_rows = _FREE_GPU_ROWS if batch.device.type == "cuda" else 0
+    return AdaptiveLength(batch.max_drafts, batch.max_nodes, free_rows=free_rows, max_rows=max_rows)
 
 
 def _request_draft_planner(
@@ -239,3 +251,18 @@ def _request_draft_planner(
         max_drafts = min(max_drafts, spec.max_drafts)
     costs = GPU_ROW_COSTS if batch.device.type == "cuda" else CPU_ROW_COSTS
     return RequestDraftPlanner(max_drafts=max_drafts, costs=costs, uses_graphs=uses_graphs)
+
+
+def _log_ready(
+    target: Target, cascade: Sequence[ResolvedMode], *, kv_tokens: int, seconds: float
+) -> None:
+    log.info(
+        "ready",
+        model=target.checkpoint.name,
+        mode="+".join(mode.name for mode in cascade) or "plain",
+        device=str(target.device),
+        dtype=str(target.dtype).removeprefix("torch."),
+        **({"ranks": target.mapping.size} if target.mapping.group else {}),
+        kv_tokens=kv_tokens,
+        seconds=round(seconds, 1),
+    )
