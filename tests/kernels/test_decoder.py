@@ -156,6 +156,12 @@ def test_gemm_equals_its_reference(dtype, gated, rows, outputs, inputs):
     assert_close(*on_both(lambda x: [gemm(*(y.to(x.device) for y in operands), gated=gated)]))
 
 
+@pytest.mark.parametrize("rows", [3, 32, 130])
+def test_gemm_with_aligned_outputs_and_unaligned_inputs(rows):
+    operands = [torch.randn(rows, 24), torch.randn(32, 24)]
+    assert_close(*on_both(lambda x: [gemm(*(y.to(x.device) for y in operands), None)]))
+
+
 def test_gemm_refuses_rows_that_do_not_fit_the_weight():
     weight = torch.zeros(4, 8, device=TRITON.device)
     with TRITON.active():

@@ -125,7 +125,8 @@ def dot_rows(
     total = tl.zeros([rows.shape[0], weights.shape[0]], tl.float32)
     for first in range(0, inputs, INPUTS):
         if IS_RAGGED:
-            inside = first + column < inputs
+            # As `first + column < inputs`, Triton 3.6 miscompiles the columns of one float32 tile.
+            inside = column < inputs - first
             values = tl.load(left + first, mask=is_row & inside, other=0.0)
             factors = tl.load(right + first, mask=inside, other=0.0)
         else:
