@@ -1,6 +1,5 @@
 """Fixtures shared by the host's and the plugins' tests."""
 
-import gc
 import logging
 import os
 import sys
@@ -30,7 +29,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk all of torch and transformers
+    from specframe.core.garbage import freeze_gc
+
+    freeze_gc()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 
+from specframe.core.garbage import freeze_gc
 from specframe.distributed.follower import Follower
 from specframe.distributed.messages import Build, Call, Command
 from specframe.distributed.torchrun import connect_to_leader, find_launch
@@ -40,13 +41,13 @@ class _Rank:
         elif isinstance(command, Build):
             self._build(command)
             gc.collect()
-            gc.freeze()  # a full collection on one rank would stall them all
+            freeze_gc()
         else:
             del self._runners[command.engine_id]
             del self._targets[command.engine_id]
             gc.unfreeze()
             gc.collect()
-            gc.freeze()
+            freeze_gc()
 
     def _build(self, build: Build) -> None:
         settings, cascade, platform = read_recipe(build.recipe)

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from specframe.config.settings import load_settings
+from specframe.core.garbage import freeze_gc
 from specframe.core.sampling_params import SamplingParams
 from specframe.engine.engine import Engine
 from specframe.engine.loop import EngineLoop
@@ -237,7 +238,7 @@ def main(connection: Connection) -> None:
         server = _EngineServer(engine, connection, inbox)
         engine.on_rank_failure(lambda cause: inbox.put(EngineDied(cause=cause)))  # when idle too
         gc.collect()
-        gc.freeze()  # or a full collection would walk all of torch and transformers
+        freeze_gc()
         threading.Thread(target=server.prepare_forever, args=(received,), daemon=True).start()
         ready = EngineReady(
             model=settings.engine.model,

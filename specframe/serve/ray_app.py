@@ -3,7 +3,6 @@
 serve run specframe.serve.ray_app:build config=FILE replicas=2
 """
 
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specframe.config.settings import load_settings
 from specframe.config.validation import validate
+from specframe.core.garbage import freeze_gc
 from specframe.errors import SpecframeError
 from specframe.serve.app import create_app
 from specframe.serve.engine_client import EngineClient
@@ -43,7 +43,7 @@ class _Replica:
         self._engine = EngineClient(options)
         await self._engine.start()
         self._app = create_app(self._engine, options)
-        gc.freeze()  # or a full collection would stall every stream
+        freeze_gc()
 
     async def __call__(self, request: Request) -> Response:
         return _Delegated(self._app)

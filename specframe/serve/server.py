@@ -1,7 +1,6 @@
 """One server: the engine's process, and uvicorn in front of it."""
 
 import asyncio
-import gc
 import ipaddress
 import os
 import signal
@@ -10,6 +9,7 @@ import time
 
 import uvicorn
 
+from specframe.core.garbage import freeze_gc
 from specframe.errors import SpecframeError
 from specframe.logs import log
 from specframe.serve.app import create_app
@@ -79,7 +79,7 @@ async def _serve(options: ServeOptions, listener: socket.socket, drain_seconds: 
         server = _DrainingServer(config, engine, drain_seconds)
         # uvicorn raises the signal again once it has drained, and a drain is no failure.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        gc.freeze()  # or a full collection would stall every stream
+        freeze_gc()
         listener.listen(config.backlog)
         address, port = listener.getsockname()[:2]
         log.info("serving", url=f"http://{f'[{address}]' if ':' in address else address}:{port}")
