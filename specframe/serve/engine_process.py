@@ -48,6 +48,7 @@ from specframe.spec_decode.resolve import resolve_cascade
 # A chunk costs both processes some 50 microseconds, so under load it carries several steps.
 _SECONDS_BETWEEN_CHUNKS_PER_REQUEST = 0.0004
 _MAX_SECONDS_BETWEEN_CHUNKS = 0.02
+_MAX_SECONDS_BEFORE_A_PREFILL = 0.005  # whose step may add 30 ms to the wait
 _SECONDS_BETWEEN_STATS = 0.1
 
 
@@ -171,10 +172,13 @@ class _EngineServer:
             elif choice.source.stream:
                 self._buffered.add(request)
         now = time.monotonic()
-        interval = _SECONDS_BETWEEN_CHUNKS_PER_REQUEST * len(updated)
+        longest = _MAX_SECONDS_BETWEEN_CHUNKS
+        if not self._inbox.empty():
+            longest = _MAX_SECONDS_BEFORE_A_PREFILL
+        interval = min(_SECONDS_BETWEEN_CHUNKS_PER_REQUEST * len(updated), longest)
         next_step_end = now + (now - self._last_step_time)  # if it takes as long as this one
         self._last_step_time = now
-        if next_step_end - self._last_flush_time >= min(interval, _MAX_SECONDS_BETWEEN_CHUNKS):
+        if next_step_end - self._last_flush_time >= interval:
             self._last_flush_time = now
             while self._buffered:
                 yield from self._take_delta(self._buffered.pop())
