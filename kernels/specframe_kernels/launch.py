@@ -64,14 +64,26 @@ def launch(kernel: Any, grid: tuple[int, ...], *, enable_pdl: bool = True, **opt
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Wait for the previous kernel's writes, then let the next kernel start.
+    """Wait for all earlier kernels' writes, then let the next kernel start.
 
-    In this order a kernel overlaps its direct predecessor only. Before the call it may therefore
-    read whatever that one kernel does not write, and it may write nothing.
+    Before this call a kernel may write nothing, and read only what no running kernel writes. That
+    is its predecessor, and if that one calls `await_inputs_before_gemm`, the one before it too.
     """
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs_before_gemm(PDL: tl.constexpr) -> None:
+    """Let the next kernel start, then wait. A GEMM can so read weights one kernel earlier.
+
+    It is for short kernels that usually have a GEMM after them, and never one that writes indices
+    or weights before them.
+    """
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit
@@ -86,15 +98,3 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tenso
     if device.type != "cuda":
         return staged
     return staged.pin_memory().to(device, non_blocking=True)
-
-
-@triton.jit
-def await_inputs_before_gemm(PDL: tl.constexpr) -> None:
-    """`await_inputs` for a short kernel that a GEMM follows, which it lets start at once.
-
-    The GEMM then reads weights while this kernel's predecessor still runs. Any other successor must
-    likewise read nothing before its own wait that either of the two writes.
-    """
-    if PDL:
-        gdc_launch_dependents()
-        gdc_wait()

@@ -281,6 +281,8 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"] and kernel.metadata.launch_pdl,
     }
+    order = re.findall(r"griddepcontrol\.(\w+)", kernel.asm["ptx"])
+    facts["releases_first"] = order[:1] == ["launch_dependents"]
     code = kernel.asm["ttgir"]
     if "prmt.b32" in code and "scf.for" in code:  # it multiplies by quantised weights
         loop = code[code.index("scf.for") : code.rindex("scf.yield")]

@@ -33,7 +33,7 @@ def paged_attention(
 
     A row sees what its group's mask allows, if that is fewer than `window` positions away. Scores
     are multiplied by a positive `scale`, by default 1 / sqrt(d), and squashed to within `softcap`.
-    With `enable_pdl`, the kernel just before must not be one that writes a tensor of `rows`.
+    With `enable_pdl`, `rows` is read early, so no kernel that still runs may write its tensors.
     """
     scale = scale or queries.shape[-1] ** -0.5
     if not uses_triton(queries):

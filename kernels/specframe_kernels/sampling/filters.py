@@ -6,7 +6,7 @@ blocks that exceed it. Both ends snap to actual logits, so the search is exact, 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,7 +14,7 @@ import triton.language as tl
 
 from specframe_kernels.launch import Pointer, Scalar, Tile
 from specframe_kernels.sampling.blocks import BLOCK, LOWEST, relative_mass
-from specframe_kernels.sampling.edits import LANE, load_lanes
+from specframe_kernels.sampling.edits import LANE, RowSource, load_lanes
 from specframe_kernels.sampling.options import Features
 from specframe_kernels.sampling.pools import (
     MIN_P,
@@ -34,6 +34,26 @@ _BLOCK_LANES = tl.constexpr(BLOCK.value // LANE.value)
 _PIVOTS = tl.constexpr(16)
 _SAMPLED_LANES = tl.constexpr(1024)  # the cutoff of Gaussian logits to about 0.05
 _SAMPLE_BISECTIONS = tl.constexpr(7)  # further ones are lost in the sample's own error
+
+
+class FilteredRow(NamedTuple):
+    """What the search for one row's cutoff works on."""
+
+    source: RowSource
+    scratch: Pointer  # for its list of blocks to read
+    maxima: Tile  # of its blocks
+    peak: Scalar
+    scale: Scalar  # 1 / temperature
+
+
+class StatsAbove(NamedTuple):
+    """Of the logits above a pivot."""
+
+    number: Scalar
+    mass: Scalar
+    least: Scalar
+    greatest_other: Scalar  # of the logits that are not above it
+    upper_mass: Scalar  # of those above a second, higher pivot
 
 
 def scale_and_filter_reference(
@@ -92,13 +112,8 @@ def needs_sweep(maxima: Tile, pivot: Scalar) -> Scalar:
 
 
 @triton.jit
-def stats_above(row: Tile, pivot: Scalar, upper_pivot: Scalar) -> Tile:
-    """The count and mass of the logits above `pivot`, the least of them, the greatest other, and
-    the mass above `upper_pivot >= pivot`.
-
-    `row` is (its source of logits, scratch list, block maxima, maximum, 1 / temperature).
-    The compiler drops the work for results that go unused.
-    """
+def stats_above(row: FilteredRow, pivot: Scalar, upper_pivot: Scalar) -> StatsAbove:
+    """One pass over the blocks that reach `pivot`. The compiler drops what goes unused."""
     source, scratch, maxima, peak, scale = row
     vocab = source.vocab
     reaches = maxima > pivot
@@ -123,37 +138,46 @@ def stats_above(row: Tile, pivot: Scalar, upper_pivot: Scalar) -> Tile:
             logits = load_lanes(source, block * _BLOCK_LANES + lanes % _BLOCK_LANES)
             listed = _update_stats(listed, logits, pivots, peak, scale)
         result = _reduce_stats(listed)
-    greatest_other = tl.maximum(result[3], tl.max(tl.where(reaches, LOWEST, maxima)))
-    return result[0], result[1], result[2], greatest_other, result[4]
+    greatest_other = tl.maximum(result.greatest_other, tl.max(tl.where(reaches, LOWEST, maxima)))
+    return StatsAbove(result.number, result.mass, result.least, greatest_other, result.upper_mass)
 
 
 @triton.jit
-def _empty_stats(LANES: tl.constexpr) -> Tile:
+def _empty_stats(LANES: tl.constexpr) -> StatsAbove:
+    """For each lane on its own, until `_reduce_stats`."""
     zeros = tl.zeros([LANES], tl.float32)
-    return zeros, zeros, zeros + float("inf"), zeros - float("inf"), zeros
+    return StatsAbove(zeros, zeros, zeros + float("inf"), zeros - float("inf"), zeros)
 
 
 @triton.jit
-def _update_stats(stats: Tile, values: Tile, pivots: Tile, peak: Scalar, scale: Scalar) -> Tile:
+def _update_stats(
+    stats: StatsAbove, values: Tile, pivots: Tile, peak: Scalar, scale: Scalar
+) -> StatsAbove:
     above = values > pivots[0]
     masses = relative_mass(values, peak, scale)
     # A product with 0 or 1 fuses with the sum, and a selection does not.
-    return (
-        stats[0] + tl.sum(tl.where(above, 1.0, 0.0), axis=1),
-        stats[1] + tl.sum(masses * tl.where(above, 1.0, 0.0), axis=1),
-        tl.minimum(stats[2], tl.min(tl.where(above, values, float("inf")), axis=1)),
-        tl.maximum(stats[3], tl.max(tl.where(above, LOWEST, values), axis=1)),
-        stats[4] + tl.sum(masses * tl.where(values > pivots[1], 1.0, 0.0), axis=1),
+    return StatsAbove(
+        stats.number + tl.sum(tl.where(above, 1.0, 0.0), axis=1),
+        stats.mass + tl.sum(masses * tl.where(above, 1.0, 0.0), axis=1),
+        tl.minimum(stats.least, tl.min(tl.where(above, values, float("inf")), axis=1)),
+        tl.maximum(stats.greatest_other, tl.max(tl.where(above, LOWEST, values), axis=1)),
+        stats.upper_mass + tl.sum(masses * tl.where(values > pivots[1], 1.0, 0.0), axis=1),
     )
 
 
 @triton.jit
-def _reduce_stats(lanes: Tile) -> Tile:
-    return tl.sum(lanes[0]), tl.sum(lanes[1]), tl.min(lanes[2]), tl.max(lanes[3]), tl.sum(lanes[4])
+def _reduce_stats(lanes: StatsAbove) -> StatsAbove:
+    return StatsAbove(
+        tl.sum(lanes.number),
+        tl.sum(lanes.mass),
+        tl.min(lanes.least),
+        tl.max(lanes.greatest_other),
+        tl.sum(lanes.upper_mass),
+    )
 
 
 @triton.jit
-def estimate_cutoff(row: Tile, low: Scalar, high: Scalar, mass_below: Scalar) -> Scalar:
+def estimate_cutoff(row: FilteredRow, low: Scalar, high: Scalar, mass_below: Scalar) -> Scalar:
     """The level in the bracket with about `mass_below` under it, from evenly spaced lanes.
 
     A few logits hold much of the mass above a level, but many share the mass below it. A sample
@@ -174,7 +198,7 @@ def estimate_cutoff(row: Tile, low: Scalar, high: Scalar, mass_below: Scalar) ->
 
 @triton.jit
 def _narrow(
-    row: Tile, low: Scalar, high: Scalar, pivot: Scalar, goal: Scalar, BY_MASS: tl.constexpr
+    row: FilteredRow, low: Scalar, high: Scalar, pivot: Scalar, goal: Scalar, BY_MASS: tl.constexpr
 ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """Move one end of the bracket past `low <= pivot < high`; give the count and mass above too.
 
@@ -203,14 +227,14 @@ def usable_pivot(estimate: Scalar, low: Scalar, high: Scalar, passes: Scalar) ->
 
 
 @triton.jit
-def top_p_cutoff(row: Tile, low: Scalar, high: Scalar, goal: Scalar) -> Scalar:
+def top_p_cutoff(row: FilteredRow, low: Scalar, high: Scalar, goal: Scalar) -> Scalar:
     while low < high:
         low, high, _count, _mass = _narrow(row, low, high, midpoint(low, high), goal, True)
     return low
 
 
 @triton.jit
-def _top_k_cutoff(row: Tile, low: Scalar, high: Scalar, k: Scalar) -> tuple[Scalar, Scalar]:
+def _top_k_cutoff(row: FilteredRow, low: Scalar, high: Scalar, k: Scalar) -> tuple[Scalar, Scalar]:
     """The cutoff, and the mass that it keeps if a pass has summed that, else 0.
 
     Counts fall about exponentially towards the peak, so their logarithms offset the next pivot.
@@ -253,7 +277,7 @@ def _bracket_maxima(
 
 @triton.jit
 def bracket_cutoff(
-    row: Tile, masses: Tile, reals: Pointer, integers: Pointer, slot: Scalar
+    row: FilteredRow, masses: Tile, reals: Pointer, integers: Pointer, slot: Scalar
 ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """(low, high, the mass that top-p must keep, out of how much). Only top-p leaves `low < high`.
 
@@ -287,11 +311,11 @@ def bracket_cutoff(
 
 
 @triton.jit
-def mass_from(row: Tile, cutoff: Scalar) -> Scalar:
+def mass_from(row: FilteredRow, cutoff: Scalar) -> Scalar:
     """The mass of the logits that are at least `cutoff`."""
     # Neighbouring floats have neighbouring bits. Zero steps over the subnormals to be safe from
     # hardware that flushes them.
     bits = cutoff.to(tl.int32, bitcast=True)
     just_below = (bits + tl.where(cutoff > 0, -1, 1)).to(tl.float32, bitcast=True)
     pivot = tl.where(cutoff == 0, -1.2e-38, just_below)
-    return stats_above(row, pivot, pivot)[1]
+    return stats_above(row, pivot, pivot).mass

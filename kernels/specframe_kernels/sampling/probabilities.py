@@ -19,6 +19,7 @@ from specframe_kernels.sampling.blocks import (
 )
 from specframe_kernels.sampling.edits import RowSource, load_processed
 from specframe_kernels.sampling.filters import (
+    FilteredRow,
     bracket_cutoff,
     filter_launch_options,
     filter_scratch,
@@ -127,7 +128,7 @@ def _normalise_kernel(
         only_id = block * BLOCK + tl.argmax(load_processed(source, ids), axis=0)
     elif scratch is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
         if has_filters(reals, integers, slot):
-            row = (source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
+            row = FilteredRow(source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
             low, high, goal, _total = bracket_cutoff(row, masses, reals, integers, slot)
             cutoff = top_p_cutoff(row, low, high, goal)
             kept = mass_from(row, cutoff)

@@ -25,6 +25,7 @@ from specframe_kernels.sampling.blocks import (
 )
 from specframe_kernels.sampling.edits import RowSource, load_processed
 from specframe_kernels.sampling.filters import (
+    FilteredRow,
     bracket_cutoff,
     estimate_cutoff,
     filter_launch_options,
@@ -199,7 +200,7 @@ def _sample_kernel(
         cutoff = -float("inf")
         if scratch is not None:  # noqa: SIM102 (decided at compile time, unlike the next)
             if has_filters(reals, integers, slot) & ~failed:
-                row = (source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
+                row = FilteredRow(source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
                 masses *= relative_mass(maxima, peak, scale)
                 bracket = bracket_cutoff(row, masses, reals, integers, slot)
                 block, cutoff = _pick_filtered(
@@ -215,7 +216,7 @@ def _sample_kernel(
 
 @triton.jit
 def _pick_filtered(
-    row: Tile,
+    row: FilteredRow,
     bracket: Tile,
     row_mass: Scalar,
     upper_bounds: Tile,
@@ -273,20 +274,22 @@ def _pick_filtered(
                         needed = tl.minimum(
                             needed, _level_holding(values, masses, to_win, low, high)
                         )
-                    doubtful = tl.where(in_doubt, values, greatest_in_doubt)
-                    pivot = _round_up(tl.maximum(needed, estimate), doubtful, greatest_in_doubt)
+                    candidates = tl.where(in_doubt, values, greatest_in_doubt)
+                    pivot = _round_up(tl.maximum(needed, estimate), candidates, greatest_in_doubt)
                     # A second pivot, just below the cutoff, settles the removed logits as well.
                     floor = pivot
                     if passes > 0:
                         floor = estimate - _SECANT_MARGIN / scale
                     elif needs_sweep(maxima, pivot):
                         estimate = estimate_cutoff(row, low, high, row_mass - goal)
-                        pivot = _round_up(tl.maximum(needed, estimate), doubtful, greatest_in_doubt)
+                        pivot = _round_up(
+                            tl.maximum(needed, estimate), candidates, greatest_in_doubt
+                        )
                         floor = estimate - _SAMPLE_MARGIN / scale
                     floor = tl.minimum(tl.maximum(floor, low), pivot)
                     stats = stats_above(row, floor, pivot)
-                    above_floor = stats[1]
-                    above_pivot = stats[4]
+                    above_floor = stats.mass
+                    above_pivot = stats.upper_mass
                     removed = tl.where(above_floor >= goal, floor, removed)
                     removed = tl.where(above_pivot >= goal, pivot, removed)
                     low = tl.maximum(low, removed)
@@ -306,9 +309,9 @@ def _pick_filtered(
 
 
 @triton.jit
-def _round_up(level: Scalar, doubtful: Tile, greatest: Scalar) -> Scalar:
+def _round_up(level: Scalar, candidates: Tile, greatest: Scalar) -> Scalar:
     """The next logit in doubt from `level` up, else the greatest. As a pivot it settles itself."""
-    return tl.min(tl.where(doubtful >= level, doubtful, greatest))
+    return tl.min(tl.where(candidates >= level, candidates, greatest))
 
 
 @triton.jit
