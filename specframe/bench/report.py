@@ -80,7 +80,7 @@ def write_plot(results: Sequence[Result], machine: str, path: Path) -> None:
     by_concurrency.set(xscale="log", xlabel="concurrency", ylabel="speed-up over plain", ylim=0)
     by_concurrency.set_xticks(levels, map(str, levels))
     by_concurrency.minorticks_off()
-    by_concurrency.legend()
+    by_concurrency.legend(loc="upper left", bbox_to_anchor=(1, 1))
     by_group.set_title(f"by task, at concurrency {levels[0]}", fontsize="medium")
     figure.suptitle(machine)
     figure.savefig(path, dpi=90)
