@@ -59,7 +59,7 @@ def write_json(results: Sequence[Result], machine: str, options: BenchOptions, p
 def write_plot(results: Sequence[Result], machine: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4), layout="tight")
+    figure = Figure(figsize=(13, 4), layout="tight")
     by_concurrency, by_group = figure.subplots(1, 2)
     levels = sorted({result.concurrency for result in results})
     labels = list(dict.fromkeys(map(_label, results)))
