@@ -33,6 +33,7 @@ from specframe_kernels.decoder.attention_splits import (
     split_start,
 )
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
+from specframe_kernels.decoder.ring import next_stage
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, is_hopper, launch
 
 _KEYS = gl.constexpr(64)  # in a tile, as in the portable kernel
@@ -275,12 +276,6 @@ def _hopper_attention_kernel(
 
 
 @gluon.jit
-def _next_stage(ring: _Ring, stage: Scalar, phase: Scalar) -> tuple[Scalar, Scalar]:
-    wraps = stage == ring.key_tiles.shape[0] - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
 def _produce(
     ring: _Ring,
     work: _Work,
@@ -314,7 +309,7 @@ def _produce(
             _async_load(ring.key_tiles.index(stage), source, (position < work.end)[:, None])
         async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
         position += _KEYS
-        stage, phase = _next_stage(ring, stage, phase)
+        stage, phase = next_stage(ring.filled, stage, phase)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -423,7 +418,7 @@ def _attend_tile(
     row_max, row_sum, probs, rescale = softmax_step(scores, scale, row_max, row_sum)
     rescale = gl.where(starts_split, 0.0, rescale)  # which clears the sums at no extra cost
     # This wait is a loop, which also keeps the assembler from moving the next above the softmax.
-    stage, phase = _next_stage(ring, progress.stage, progress.phase)
+    stage, phase = next_stage(ring.filled, progress.stage, progress.phase)
     mbarrier.wait(ring.filled.index(stage), phase)
     acc, probs = warpgroup_mma_wait(0, deps=[pending_sums, probs])
     mbarrier.arrive(ring.emptied.index(progress.stage))

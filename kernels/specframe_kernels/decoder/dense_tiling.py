@@ -74,11 +74,6 @@ def choose_hopper_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
     else:
         width = 32
     sharing = min(triton.cdiv(outputs, width * MULTIPROCESSORS), 2 if width == 64 else 3)
-    stages = _RING_BYTES // sharing // (2 * depth * (height + width))
-    return Tiling(
-        rows=height,
-        outputs=width,
-        inputs=depth,
-        stages=min(stages, _MAX_STAGES, triton.cdiv(inputs, depth)),
-        warps=width // 16,
-    )
+    stages = min(_MAX_STAGES, triton.cdiv(inputs, depth))
+    tiling = Tiling(rows=height, outputs=width, inputs=depth, stages=stages, warps=width // 16)
+    return fit_stages(tiling, 16, _RING_BYTES // sharing)

@@ -18,7 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from specframe_kernels.decoder.dense_tiling import MAX_HOPPER_ROWS, choose_hopper_tiling
-from specframe_kernels.decoder.tiles import gated_activation
+from specframe_kernels.decoder.ring import next_stage
+from specframe_kernels.decoder.tiles import gated_activation, weight_row_of
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, is_hopper, launch
 
 _ALIGNMENT = 16  # in bytes, of each row that the tensor memory accelerator (TMA) copies
@@ -28,10 +29,11 @@ _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 def serves(rows: torch.Tensor, weight: torch.Tensor) -> bool:
-    is_aligned = all(x % _ALIGNMENT == 0 for x in (rows.data_ptr(), weight.data_ptr()))
-    is_aligned &= weight[0].nbytes % _ALIGNMENT == 0
     has_tiling = 0 < len(rows) <= MAX_HOPPER_ROWS and rows.element_size() == 2
-    return is_aligned and has_tiling and is_hopper(rows.device)
+    if not (has_tiling and is_hopper(rows.device)):
+        return False
+    row_bytes = weight.shape[1] * weight.element_size()
+    return all(x % _ALIGNMENT == 0 for x in (rows.data_ptr(), weight.data_ptr(), row_bytes))
 
 
 def multiply(
@@ -117,7 +119,7 @@ def _hopper_gemm_kernel(
 
     total = gl.zeros([OUTPUTS, ROWS], gl.float32, LAYOUT)
     stage = gl.to_tensor(0)
-    phase = gl.to_tensor(0)  # of the stage's barrier, which flips with each lap of the ring
+    phase = gl.to_tensor(0)
     for refill in range(STAGES * INPUTS, STAGES * INPUTS + inputs, INPUTS):
         mbarrier.wait(ring.filled.index(stage), phase)
         weights = ring.weight_tiles.index(stage).reshape([OUTPUTS, INPUTS])
@@ -129,9 +131,7 @@ def _hopper_gemm_kernel(
         )
         _load_weights(ring, stage, weight, first_output, refill, refill < inputs)
         _load_rows(ring, stage, rows, refill, refill < inputs)
-        wraps = stage == STAGES - 1
-        phase ^= wraps.to(gl.int32)
-        stage = gl.where(wraps, 0, stage + 1)
+        stage, phase = next_stage(ring.filled, stage, phase)
     _store(out, gl.permute(total, (1, 0)), bias, num_rows, first_output, outputs, GATED)
 
 
@@ -174,7 +174,7 @@ def _store(
     """`total` is [rows, outputs]."""
     if bias is not None:
         output = first_output + _along(total, 1)
-        index = output // 2 + output % 2 * (outputs // 2) if GATED else output
+        index = weight_row_of(output, outputs, GATED)
         total += gl.load(bias + index, output < outputs, 0.0).to(gl.float32)
     if GATED:
         PAIRED: gl.constexpr = gl.BlockedLayout([1, 2], [4, 8], [gl.num_warps(), 1], [1, 0])

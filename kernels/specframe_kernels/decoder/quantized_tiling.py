@@ -57,6 +57,5 @@ def _spread_evenly(tiling: Tiling, outputs: int, bits: int, shared_memory: int) 
     Under dependent launch, they would otherwise crowd onto the first ones that fall idle.
     """
     share = min(triton.cdiv(outputs, tiling.outputs * MULTIPROCESSORS), _MAX_PROGRAMS_SHARING)
-    stage_bytes = tiling.inputs * (16 * tiling.rows + bits * tiling.outputs) // 8
-    buffers = shared_memory // (share + 1) // stage_bytes + 1
+    buffers = shared_memory // (share + 1) // tiling.stage_bytes(bits) + 1
     return tiling._replace(stages=max(tiling.stages, buffers + 1))  # one stage is in registers

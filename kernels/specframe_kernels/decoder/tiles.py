@@ -20,10 +20,14 @@ class Tiling(NamedTuple):
         """The inputs of one step. It has a fixed number of bytes, so float32 halves them."""
         return self.inputs * 2 // element_size
 
+    def stage_bytes(self, weight_bits: int) -> int:
+        """Of one step's rows and weights, without any scales."""
+        return self.inputs * (16 * self.rows + weight_bits * self.outputs) // 8
+
 
 def fit_stages(tiling: Tiling, weight_bits: int, shared_memory: int) -> Tiling:
     """With no more stages than fit in `shared_memory` bytes."""
-    stage_bytes = tiling.inputs * (16 * tiling.rows + weight_bits * tiling.outputs) // 8
+    stage_bytes = tiling.stage_bytes(weight_bits)
     if weight_bits < 16:  # a word of scale and one of zero for each 16 inputs, at most
         stage_bytes += tiling.outputs * tiling.inputs // 2
     return tiling._replace(stages=min(tiling.stages, shared_memory // stage_bytes))
@@ -41,7 +45,11 @@ def weight_rows_of(
     first_output: Scalar, outputs: Scalar, OUTPUTS: tl.constexpr, GATED: tl.constexpr
 ) -> Tile:
     """[OUTPUTS]: the weight's rows for a tile. Past the end they wrap, so loads need no mask."""
-    output = (first_output + tl.arange(0, OUTPUTS)) % outputs
+    return weight_row_of((first_output + tl.arange(0, OUTPUTS)) % outputs, outputs, GATED)
+
+
+@triton.jit
+def weight_row_of(output: Tile, outputs: Scalar, GATED: tl.constexpr) -> Tile:
     if GATED:  # a gate and its value side by side
         output = output // 2 + output % 2 * (outputs // 2)
     return output
