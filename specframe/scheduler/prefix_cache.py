@@ -7,15 +7,14 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
 
-def iter_page_hashes(
+def new_page_hashes(
     hashes: list[bytes], token_ids: Sequence[int], page_size: int
 ) -> Iterator[bytes]:
-    """Each full page's hash. One that `hashes` lacks is computed and added when it is reached.
+    """The hashes of the full pages that `hashes` lacks. Each is added to it as it is reached.
 
     A page's hash covers all tokens up to its end, and the one after it. That one counts because a
     draft model's KV at a position depends on the next token.
     """
-    yield from hashes
     for page in range(len(hashes), (len(token_ids) - 1) // page_size):
         page_tokens = array("i", token_ids[page * page_size : (page + 1) * page_size + 1])
         hashes.append(hashlib.sha256(b"".join([*hashes[-1:], page_tokens])).digest())
@@ -24,7 +23,7 @@ def iter_page_hashes(
 
 def extend_page_hashes(hashes: list[bytes], token_ids: Sequence[int], page_size: int) -> None:
     """Add all that `hashes` lacks."""
-    for _ in iter_page_hashes(hashes, token_ids, page_size):
+    for _ in new_page_hashes(hashes, token_ids, page_size):
         pass
 
 

@@ -1,5 +1,6 @@
 """Continuous batching: which requests run in the next step, and with which KV pages."""
 
+import itertools
 from collections import OrderedDict
 
 from specframe.scheduler.lookahead import Lookahead
@@ -11,7 +12,7 @@ from specframe.scheduler.output import (
     SchedulerOutput,
 )
 from specframe.scheduler.page_allocator import PageAllocator
-from specframe.scheduler.prefix_cache import extend_page_hashes, iter_page_hashes
+from specframe.scheduler.prefix_cache import extend_page_hashes, new_page_hashes
 from specframe.scheduler.request import Allocation, Request
 from specframe.scheduler.state_snapshots import StateSnapshots
 
@@ -176,8 +177,8 @@ class Scheduler:
         cached_pages = []
         if self.pages.caches_prefixes:
             # Only up to the first miss. `cache_pages` hashes the rest, while the device is busy.
-            hashes = iter_page_hashes(request.page_hashes, request.token_ids, self.pages.page_size)
-            cached_pages = prefix_cache.match(hashes)
+            new = new_page_hashes(request.page_hashes, request.token_ids, self.pages.page_size)
+            cached_pages = prefix_cache.match(itertools.chain(request.page_hashes, new))
         if request.unscored:  # a cached position has no logits
             del cached_pages[request.unscored.start // self.pages.page_size :]
         num_shared_pages = len(cached_pages)
