@@ -195,7 +195,9 @@ def _build(
         ),
         runner=runner,
         spec=spec,
-        draft_length=_draft_length_policy(batch, is_adaptive=is_adaptive, max_rows=budget),
+        draft_length=_draft_length_policy(
+            spec, target.device, is_adaptive=is_adaptive, max_rows=budget
+        ),
         planner=_request_draft_planner(spec, batch, uses_graphs=graph_backend is not None),
         clock=platform.clock,
     )
@@ -235,12 +237,13 @@ def _input_batch(
 
 
 def _draft_length_policy(
-    batch: InputBatch, *, is_adaptive: bool, max_rows: int
+    spec: SpecComponents, device: torch.device, *, is_adaptive: bool, max_rows: int
 ) -> DraftLengthPolicy:
+    max_nodes, max_drafts = spec.largest_tree
     if not is_adaptive:
-        return FixedLength(batch.max_drafts, batch.max_nodes)
-    free_rows = _FREE_GPU_ROWS if batch.device.type == "cuda" else 0
-    return AdaptiveLength(batch.max_drafts, batch.max_nodes, free_rows=free_rows, max_rows=max_rows)
+        return FixedLength(max_drafts, max_nodes)
+    free_rows = _FREE_GPU_ROWS if device.type == "cuda" else 0
+    return AdaptiveLength(max_drafts, max_nodes, free_rows=free_rows, max_rows=max_rows)
 
 
 def _request_draft_planner(

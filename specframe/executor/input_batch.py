@@ -48,8 +48,6 @@ class InputBatch:
         self.vocab_size = target.checkpoint.vocab_size
         self.page_size = page_size
         self.device = target.device
-        self.max_drafts = max_drafts
-        self.max_nodes = max_nodes
         self.max_request_drafts = max_request_drafts  # from a prediction or a grammar
         # The most rows that one decoding request can have in a step, whatever drafts for it.
         self.max_query_len = 1 + max(max_drafts, max_nodes, max_request_drafts)
