@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from specframe.config.settings import load_settings
+from specframe.config.settings import LoadedSettings, load_settings
 from specframe.contract.drafter import Drafter, TokenDrafter
 from specframe.core.chat_options import ChatOptions
 from specframe.core.sampling_params import SamplingParams
@@ -42,7 +42,7 @@ class LLM:
         drafter: TokenDrafter | type[Drafter] | None = None,
         **settings: Any,
     ) -> None:
-        self._start(None, drafter, {"model": model, **settings})
+        self._start(load_settings(None, {"model": model, **settings}), drafter)
 
     @classmethod
     def from_config(
@@ -54,7 +54,7 @@ class LLM:
     ) -> Self:
         """Read a YAML, TOML or JSON file. Variables override it, and arguments override both."""
         llm = cls.__new__(cls)
-        llm._start(Path(path), drafter, settings)
+        llm._start(load_settings(Path(path), settings), drafter)
         return llm
 
     def generate(
@@ -156,12 +156,10 @@ class LLM:
 
     def _start(
         self,
-        path: Path | None,
+        settings: LoadedSettings,
         drafter: TokenDrafter | type[Drafter] | None,
-        arguments: Mapping[str, Any],
         platform: Platform | None = None,
     ) -> None:
-        settings = load_settings(path, arguments)
         cascade = resolve_cascade(settings, drafter)
         self._engine = start_engine(settings.engine, cascade, platform=platform)
         self._shared = SharedEngine(self._engine)
@@ -199,6 +197,13 @@ class LLM:
             shows_progress=use_tqdm,
             token_text=self._engine.input_processor.tokenization.token_text,
         )
+
+
+def start_llm(settings: LoadedSettings) -> LLM:
+    """For the command line, which loads the settings with defaults of its own."""
+    llm = LLM.__new__(LLM)
+    llm._start(settings, drafter=None)
+    return llm
 
 
 def drafts_trees(llm: LLM) -> bool:

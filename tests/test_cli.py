@@ -22,7 +22,7 @@ def test_show_drafts_colours_each_token_by_its_origin(run, tiny, monkeypatch):
     first, second, _, fourth, *_ = plain.token_ids[1:]
     proposals = {1: [first, second], 4: [fourth, 299]}
     drafter = Scripted(lambda tokens, k: proposals.get(len(tokens) - len(prompt), []))
-    monkeypatch.setattr("specframe.llm.LLM", lambda model, **_: tiny_llm(model, drafter))
+    monkeypatch.setattr("specframe.llm.start_llm", lambda settings: tiny_llm(tiny, drafter))
     status, out, _ = run(
         "generate", "--model", tiny, "--prompt", "hi", "--raw", "--show-drafts", *SEEDED
     )
@@ -41,7 +41,7 @@ def test_show_drafts_marks_a_branch_that_a_chain_would_have_missed(run, tiny, mo
     }
     drafter = Scripted(lambda tokens, k: proposals.get(len(tokens) - len(prompt), []))
     llm = tiny_llm(tiny, drafter, speculative={"max_total_draft_tokens": 4})
-    monkeypatch.setattr("specframe.llm.LLM", lambda model, **_: llm)
+    monkeypatch.setattr("specframe.llm.start_llm", lambda settings: llm)
     status, out, _ = run(
         "generate", "--model", tiny, "--prompt", "hi", "--raw", "--show-drafts", *SEEDED
     )

@@ -42,10 +42,10 @@ def generate(
 
         from specframe.cli.printing import print_batch, print_coloured, print_stream
         from specframe.config.prompt_files import FilePrompt, read_prompts, under_template
-        from specframe.config.settings import is_configured
+        from specframe.config.settings import load_settings
         from specframe.config.validation import describe
         from specframe.core.sampling_params import SamplingParams
-        from specframe.llm import LLM
+        from specframe.llm import start_llm
 
         given: list[FilePrompt] = [*(prompt or ())] if prompts is None else read_prompts(prompts)
         inputs = [under_template(each, raw) for each in given]
@@ -55,9 +55,9 @@ def generate(
             raise SpecframeError(describe(error)) from None
         arguments = flags.as_arguments(model, method, trust_remote_code)
         arguments["tensor_parallel_size"] = tensor_parallel_size
-        if len(inputs) == 1 and not is_configured(config, "max_num_seqs"):
-            arguments["max_num_seqs"] = 1  # so no graphs are captured for larger batches
-        llm = LLM(**arguments) if config is None else LLM.from_config(config, **arguments)
+        # One prompt needs no graphs for larger batches.
+        defaults = {"max_num_seqs": 1} if len(inputs) == 1 else {}
+        llm = start_llm(load_settings(config, arguments, defaults=defaults))
         gc.collect()
     if show_drafts:
         print_coloured(llm, inputs, params)

@@ -136,8 +136,13 @@ class LoadedSettings:
     speculative: list[LayeredBlock]  # one for each entry of the cascade
 
 
-def load_settings(path: Path | None, arguments: Mapping[str, Any]) -> LoadedSettings:
-    """Merges the file, the variables and `arguments`. An argument that is None is not given."""
+def load_settings(
+    path: Path | None, arguments: Mapping[str, Any], *, defaults: Mapping[str, Any] | None = None
+) -> LoadedSettings:
+    """Merges `defaults`, the file, the variables and `arguments`, each over those before it.
+
+    An argument that is None is not given.
+    """
     given = {
         key: value
         for key, value in arguments.items()
@@ -146,19 +151,12 @@ def load_settings(path: Path | None, arguments: Mapping[str, Any]) -> LoadedSett
     file = read_config_file(path) if path else Source({})
     if file.values.get("trust_remote_code"):  # a file can come from anyone
         raise SpecframeError(f"{path} cannot set trust_remote_code; pass --trust-remote-code")
-    _check_variable_names()
-    sources = [file, Source(_read_variables()), Source(given)]
+    sources = [Source(defaults or {}), file, Source(_read_variables()), Source(given)]
     parse_embedded_json(sources[-1])
     block = LayeredBlock(sources)
     values = block.values(Settings)
     values.pop(_SPECULATIVE, None)
     return LoadedSettings(engine=block.validate(Settings, values), speculative=_cascade(sources))
-
-
-def is_configured(path: Path | None, name: str) -> bool:
-    """Whether the file or a variable gives the engine's setting `name`."""
-    file = read_config_file(path) if path else Source({})
-    return name in LayeredBlock([file, Source(_read_variables())]).values(Settings)
 
 
 def _cascade(sources: list[Source]) -> list[LayeredBlock]:
@@ -216,7 +214,7 @@ def _mode_of(entry: LayeredBlock) -> str | None:
     return None if method is None else canonical_mode(str(method))
 
 
-def _check_variable_names() -> None:
+def _read_variables() -> dict[str, Any]:
     known = {*_Variables.model_fields, "api_key"}
     for variable in os.environ:
         key = variable.upper().removeprefix(_ENV_PREFIX).split("__")[0].lower()
@@ -228,9 +226,6 @@ def _check_variable_names() -> None:
                 f"unknown variable {variable}; did you mean {_ENV_PREFIX}{meant.upper()}?"
             )
         log.warning("this variable is not a setting and has no effect", variable=variable)
-
-
-def _read_variables() -> dict[str, Any]:
     try:
         return EnvSettingsSource(_Variables)()
     except SettingsError as error:

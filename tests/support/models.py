@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from specframe import LLM
+from specframe.config.settings import load_settings
 from specframe.testing import tiny
 
 EOS = 0
@@ -78,7 +79,7 @@ def save_tiny_model(folder, family="llama", seed=0, *, tokenizer=None, shard="1G
 def start_llm(folder, drafter=None, platform=None, **settings):
     """An `LLM` on a simulated clock or with imitated graphs, if `platform` has those."""
     llm = LLM.__new__(LLM)
-    llm._start(None, drafter, {"model": folder, **settings}, platform)
+    llm._start(load_settings(None, {"model": folder, **settings}), drafter, platform)
     return llm
 
 
