@@ -120,8 +120,9 @@ def dot_quantized(
     for step in range(tl.cdiv(inputs, INPUTS)):
         first = step * INPUTS
         if IS_RAGGED:
-            values = tl.load(rows + first, mask=is_row & (first + column < inputs), other=0.0)
-            words = tl.load(codes + step * WORDS, mask=step * WORDS + word < band_words, other=0)
+            # The masks have the form that `dot_rows` needs for Triton 3.6.
+            values = tl.load(rows + first, mask=is_row & (column < inputs - first), other=0.0)
+            words = tl.load(codes + step * WORDS, mask=word < band_words - step * WORDS, other=0)
             has_scale = first + span_start < inputs
         else:
             values = tl.load(rows + first, mask=is_row, other=0.0)
