@@ -67,7 +67,7 @@ def await_inputs(PDL: tl.constexpr) -> None:
     """Wait for all earlier kernels' writes, then let the next kernel start.
 
     Before this call a kernel may write nothing, and read only what no running kernel writes. That
-    is its predecessor, and if that one calls `await_inputs_before_gemm`, the one before it too.
+    is its predecessor, and if that one calls `start_next_and_await_inputs`, the one before it too.
     """
     if PDL:
         gdc_wait()
@@ -75,11 +75,11 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def await_inputs_before_gemm(PDL: tl.constexpr) -> None:
-    """Let the next kernel start, then wait. A GEMM can so read weights one kernel earlier.
+def start_next_and_await_inputs(PDL: tl.constexpr) -> None:
+    """Let the next kernel start, then wait. That one can so begin its reads one kernel earlier.
 
-    It is for short kernels that usually have a GEMM after them, and never one that writes indices
-    or weights before them.
+    It is for short kernels that usually have a GEMM or attention after them, and never one that
+    writes indices or weights before them.
     """
     if PDL:
         gdc_launch_dependents()

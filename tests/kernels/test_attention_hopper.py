@@ -17,7 +17,7 @@ from specframe_kernels.decoder.attention_splits import (
 )
 from specframe_kernels.launch import is_hopper
 from support.backends import REFERENCE, TRITON
-from support.paged import assert_close, paged_rows, scattered_cache
+from support.paged import assert_close, cache_rows, paged_rows, scattered_cache
 
 # Each request is (slot, first position, rows).
 BATCHES = {
@@ -56,6 +56,23 @@ def test_it_gives_the_bits_of_the_portable_kernel(
         assert torch.equal(split, paged_attention(*inputs))
     monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_THE_GPU", 0)  # as in a large batch
     assert torch.equal(split, paged_attention(*inputs))
+
+
+@pytest.mark.parametrize("num_rows", [1, pytest.param(600, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rise", [0.05, 0.08, 0.3])
+def test_scores_that_keep_rising_stay_within_float16(num_rows, rise):
+    """From one tile of keys to the next they rise by 4.6, 7.4 or 28 in base 2."""
+    requests = [(0, 200, num_rows)]
+    length = 200 + num_rows
+    table, cache = scattered_cache([length], 16, 1, 64, torch.float16)
+    cache[0, 0, cache_rows(table[0], 16, range(length)), 0] = (rise * torch.arange(length)).half()
+    queries = torch.zeros(num_rows, 4, 64, dtype=torch.float16)
+    queries[:, :, 0] = 8
+    reference_rows = paged_rows(REFERENCE, table, 16, requests)
+    expected = paged_attention(queries.float(), reference_rows, cache.float()).half()
+    rows = paged_rows(TRITON, table, 16, requests)
+    actual = paged_attention(queries.to(TRITON.device), rows, cache.to(TRITON.device))
+    assert_close([expected], [actual.cpu()])
 
 
 @triton.jit

@@ -10,7 +10,8 @@ import specframe_kernels
 SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}
 SMALLEST_WEIGHT_TILE = 32 * 64
 # Whatever follows one of these overlaps two kernels, so a new one needs its successors checked.
-BEFORE_GEMMS = {
+START_THE_NEXT_EARLY = {
+    "_rope_and_cache_kernel",
     "_add_rms_norm_kernel",
     "_gated_rms_norm_kernel",
     "_reduce_kernel",
@@ -33,7 +34,7 @@ def test_every_kernel_compiles_for_hopper_with_dependent_launch():
     sources = "".join(p.read_text() for p in Path(specframe_kernels.__file__).parent.rglob("*.py"))
     assert {each["name"] for each in for_hopper} == set(re.findall(r"def (_\w+_kernel)\(", sources))
     assert all(each["waits"] for each in for_hopper)
-    assert {each["name"] for each in for_hopper if each["releases_first"]} == BEFORE_GEMMS
+    assert {each["name"] for each in for_hopper if each["releases_first"]} == START_THE_NEXT_EARLY
     assert all(each["shared"] <= SHARED_MEMORY[each["arch"]] for each in compiled)
     assert_quantized_gemms_unpack_in_registers([each for each in compiled if "most_moved" in each])
 

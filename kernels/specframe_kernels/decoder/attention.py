@@ -33,7 +33,8 @@ def paged_attention(
 
     A row sees what its group's mask allows, if that is fewer than `window` positions away. Scores
     are multiplied by a positive `scale`, by default 1 / sqrt(d), and squashed to within `softcap`.
-    With `enable_pdl`, `rows` is read early, so no kernel that still runs may write its tensors.
+    With `enable_pdl`, `rows` and the KV of earlier positions are read early, so no kernel that
+    still runs may write them.
     """
     scale = scale or queries.shape[-1] ** -0.5
     if not uses_triton(queries):

@@ -32,6 +32,7 @@ from specframe_kernels.decoder.attention_splits import (
     softmax_step,
     split_start,
 )
+from specframe_kernels.decoder.lazy_rescale import rescale_if_needed
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
 from specframe_kernels.decoder.ring import next_stage
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, is_hopper, launch
@@ -50,9 +51,8 @@ class _Tiling(NamedTuple):
 
     consumers: int
     stages: int
-    # Registers have room for the queries or for the merged splits; the other is in shared memory.
-    queries_in_registers: bool
-    total_in_registers: bool
+    total_in_registers: bool  # else the merged splits are in shared memory
+    rescales_lazily: bool  # which saves arithmetic, and needs registers to spare
     registers: int  # for a thread, on average. The consumers get what the producer leaves
     producer_registers: int
 
@@ -87,8 +87,8 @@ def attend(
         **attention_operands(out, queries, rows, group, cache, partial=partial, scale=scale),
         CONSUMERS=tiling.consumers,
         STAGES=tiling.stages,
-        QUERIES_IN_REGISTERS=tiling.queries_in_registers,
         TOTAL_IN_REGISTERS=tiling.total_in_registers,
+        RESCALES_LAZILY=tiling.rescales_lazily,
         PRODUCER_REGISTERS=tiling.producer_registers,
         maxnreg=tiling.registers,
         enable_pdl=enable_pdl,
@@ -100,8 +100,8 @@ def _choose_tiling(head_dim: int, lanes: int, *, split_kv: bool) -> _Tiling:
         return _Tiling(
             consumers=1,
             stages=3 if split_kv else 2,
-            queries_in_registers=False,
             total_in_registers=split_kv,
+            rescales_lazily=False,
             registers=248,
             producer_registers=96,
         )
@@ -109,16 +109,16 @@ def _choose_tiling(head_dim: int, lanes: int, *, split_kv: bool) -> _Tiling:
         return _Tiling(
             consumers=1,
             stages=3,
-            queries_in_registers=False,
             total_in_registers=True,
+            rescales_lazily=False,
             registers=128,
             producer_registers=40,
         )
     return _Tiling(
         consumers=2,
         stages=4,
-        queries_in_registers=True,
-        total_in_registers=False,
+        total_in_registers=True,
+        rescales_lazily=True,
         registers=168,
         producer_registers=40,
     )
@@ -173,6 +173,7 @@ class _Progress(NamedTuple):
     row_max: Tile
     row_sum: Tile
     acc: Tile  # still lacks the last tile: it is due `acc * rescale + probs @ values`
+    keeps_acc: Scalar  # not if that tile started a split
     rescale: Tile
     probs: Tile
     total: Tile  # the state of the splits before
@@ -204,8 +205,8 @@ def _hopper_attention_kernel(
     DIM: gl.constexpr,
     CONSUMERS: gl.constexpr,
     STAGES: gl.constexpr,
-    QUERIES_IN_REGISTERS: gl.constexpr,
     TOTAL_IN_REGISTERS: gl.constexpr,
+    RESCALES_LAZILY: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
@@ -257,7 +258,7 @@ def _hopper_attention_kernel(
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (job, 0, HEADS, GROUP, QUERIES_IN_REGISTERS, TOTAL_IN_REGISTERS, PDL)),
+                (_consume, (job, 0, HEADS, GROUP, TOTAL_IN_REGISTERS, RESCALES_LAZILY, PDL)),
                 (_produce, (ring, work, keys, values, pages, PAGE_SIZE, PDL)),
             ],
             worker_num_warps=[4],
@@ -266,8 +267,8 @@ def _hopper_attention_kernel(
     else:
         gl.warp_specialize(
             [
-                (_consume, (job, 0, HEADS, GROUP, QUERIES_IN_REGISTERS, TOTAL_IN_REGISTERS, PDL)),
-                (_consume, (job, 1, HEADS, GROUP, QUERIES_IN_REGISTERS, TOTAL_IN_REGISTERS, PDL)),
+                (_consume, (job, 0, HEADS, GROUP, TOTAL_IN_REGISTERS, RESCALES_LAZILY, PDL)),
+                (_consume, (job, 1, HEADS, GROUP, TOTAL_IN_REGISTERS, RESCALES_LAZILY, PDL)),
                 (_produce, (ring, work, keys, values, pages, PAGE_SIZE, PDL)),
             ],
             worker_num_warps=[4, 4],
@@ -289,12 +290,13 @@ def _produce(
     dims = gl.arange(0, DIM, gl.SliceLayout(0, _ROW_LAYOUT))[None, :]
     position = work.first_tile * _KEYS + gl.arange(0, _KEYS, gl.SliceLayout(1, _ROW_LAYOUT))
     page = gl.load(pages + position.to(gl.uint32) // PAGE_SIZE, position < work.end, 0)
-    await_inputs(PDL)  # the kernel before wrote the cache, but nothing read so far
     cache_row = gl.zeros_like(position)
     stage = gl.to_tensor(0)
     phase = gl.to_tensor(1)  # a new barrier counts as having completed this phase
     for tile in range(work.first_tile, gl.cdiv(work.end, _KEYS) + 1):
         mbarrier.wait(ring.emptied.index(stage), phase)
+        if (tile + 1) * _KEYS > work.first_position:  # the kernel before wrote the rows' own KV
+            await_inputs(PDL)
         # What lies past the last row may be anything, NaN included, so zeros are copied instead.
         if tile > work.first_tile:
             source = values + cache_row.to(gl.int64)[:, None] * DIM + dims
@@ -320,8 +322,8 @@ def _consume(
     INDEX: gl.constexpr,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
-    QUERIES_IN_REGISTERS: gl.constexpr,
     TOTAL_IN_REGISTERS: gl.constexpr,
+    RESCALES_LAZILY: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     ring, work, queries, results, scale = job
@@ -332,13 +334,9 @@ def _consume(
     dims = gl.arange(0, DIM, gl.SliceLayout(0, _ROW_LAYOUT))[None, :]
     offsets = row_head.to(gl.int64)[:, None] * DIM + dims
     await_inputs(PDL)
-    staging = gl.allocate_shared_memory(ring.key_tiles.dtype, [_LANES, DIM], ring.key_tiles.layout)
-    staging.store(gl.load(queries + offsets, is_query[:, None], 0.0))
-    if QUERIES_IN_REGISTERS:
-        query = staging.load(gl.DotOperandLayout(0, _SCORE_LAYOUT, k_width=2))
-    else:
-        fence_async_shared()
-        query = staging
+    query = gl.allocate_shared_memory(ring.key_tiles.dtype, [_LANES, DIM], ring.key_tiles.layout)
+    query.store(gl.load(queries + offsets, is_query[:, None], 0.0))
+    fence_async_shared()
 
     zeros = gl.zeros([_LANES, DIM], gl.float32, SUM_LAYOUT)
     if TOTAL_IN_REGISTERS:
@@ -373,6 +371,7 @@ def _consume(
         row_max=row_max,
         row_sum=row_sum,
         acc=zeros,
+        keeps_acc=gl.to_tensor(False),
         rescale=rescale,
         probs=probs,
         total=total,
@@ -381,16 +380,17 @@ def _consume(
     seen_by_all = (work.first_position + first_lane // GROUP + 1) // _KEYS
     first_masked = gl.minimum(gl.maximum(seen_by_all, work.first_tile + 1), tiles)
     for tile in range(work.first_tile + 1, first_masked):
-        progress = _attend_tile(progress, tile, ring, query, scale, results, entries, None)
+        progress = _attend_tile(progress, tile, job, query, entries, None, RESCALES_LAZILY)
     for tile in range(first_masked, tiles):
-        progress = _attend_tile(progress, tile, ring, query, scale, results, entries, position)
+        progress = _attend_tile(progress, tile, job, query, entries, position, RESCALES_LAZILY)
 
     # The last stage has only values.
-    acc = warpgroup_mma_wait(0, deps=[_start_sums(progress, ring)])
+    acc = warpgroup_mma_wait(0, deps=[_start_sums(progress, ring, RESCALES_LAZILY)])
     state = _state(progress, acc)
     if results.sums is None:
-        staging.store(normalize(merge(_load_total(progress), state)).to(staging.dtype))
-        gl.store(results.out + offsets, staging.load(_ROW_LAYOUT), is_query[:, None])
+        # The queries' memory is free now, and turns the result into whole rows.
+        query.store(normalize(merge(_load_total(progress), state)).to(query.dtype))
+        gl.store(results.out + offsets, query.load(_ROW_LAYOUT), is_query[:, None])
     else:
         _store_state(results, entries, progress.split, state)
 
@@ -399,24 +399,24 @@ def _consume(
 def _attend_tile(
     progress: _Progress,
     tile: Scalar,
-    ring: _Ring,
+    job: _Job,
     query: Tile,
-    scale: Scalar,
-    results: _Results,
     entries: Tile,
     position: Tile,
+    RESCALES_LAZILY: gl.constexpr,
 ) -> _Progress:
     """This tile's softmax, and the last tile's values. Without `position`, no key is hidden."""
+    ring = job.ring
     pending_scores = _start_scores(query, ring.key_tiles.index(progress.stage))
-    pending_sums = _start_sums(progress, ring)
+    pending_sums = _start_sums(progress, ring, RESCALES_LAZILY)
     scores = warpgroup_mma_wait(1, deps=[pending_scores])
     if position is not None:
         scores = _hide_later_keys(scores, tile, position)
     starts_split = tile * _KEYS == progress.split_end
     row_max = gl.where(starts_split, EMPTY, progress.row_max)
     row_sum = gl.where(starts_split, 0.0, progress.row_sum)
-    row_max, row_sum, probs, rescale = softmax_step(scores, scale, row_max, row_sum)
-    rescale = gl.where(starts_split, 0.0, rescale)  # which clears the sums at no extra cost
+    row_max, row_sum, probs, rescale = softmax_step(scores, job.scale, row_max, row_sum)
+    rescale = gl.where(starts_split, 1.0, rescale)  # those sums will be dropped anyway
     # This wait is a loop, which also keeps the assembler from moving the next above the softmax.
     stage, phase = next_stage(ring.filled, progress.stage, progress.phase)
     mbarrier.wait(ring.filled.index(stage), phase)
@@ -427,13 +427,25 @@ def _attend_tile(
     split_end = progress.split_end
     total = progress.total
     if starts_split:
-        if results.sums is None:
+        if job.results.sums is None:
             total = _keep_total(progress, merge(_load_total(progress), _state(progress, acc)))
         else:
-            _store_state(results, entries, split, _state(progress, acc))
+            _store_state(job.results, entries, split, _state(progress, acc))
         split += 1
         split_end = split_start(split + 1)
-    return _Progress(stage, phase, split, split_end, row_max, row_sum, acc, rescale, probs, total)
+    return _Progress(
+        stage=stage,
+        phase=phase,
+        split=split,
+        split_end=split_end,
+        row_max=row_max,
+        row_sum=row_sum,
+        acc=acc,
+        keeps_acc=~starts_split,
+        rescale=rescale,
+        probs=probs,
+        total=total,
+    )
 
 
 @gluon.jit
@@ -456,12 +468,14 @@ def _start_scores(query: Tile, keys: Tile) -> Tile:
 
 
 @gluon.jit
-def _start_sums(progress: _Progress, ring: _Ring) -> Tile:
+def _start_sums(progress: _Progress, ring: _Ring, RESCALES_LAZILY: gl.constexpr) -> Tile:
     LAYOUT: gl.constexpr = progress.acc.type.layout
-    acc = progress.acc * gl.convert_layout(progress.rescale, LAYOUT)
+    rescale = gl.convert_layout(progress.rescale, LAYOUT)
+    acc = rescale_if_needed(progress.acc, rescale) if RESCALES_LAZILY else progress.acc * rescale
     probs = progress.probs.to(ring.value_tiles.dtype)
     probs = gl.convert_layout(probs, gl.DotOperandLayout(0, LAYOUT, k_width=2))
-    return warpgroup_mma(probs, ring.value_tiles.index(progress.stage), acc, is_async=True)
+    values = ring.value_tiles.index(progress.stage)
+    return warpgroup_mma(probs, values, acc, use_acc=progress.keeps_acc, is_async=True)
 
 
 @gluon.jit

@@ -21,9 +21,9 @@ from specframe_kernels.launch import (
     Pointer,
     Scalar,
     Tile,
-    await_inputs_before_gemm,
     launch,
     only_if,
+    start_next_and_await_inputs,
 )
 
 EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are too
@@ -31,6 +31,9 @@ EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differe
 _SHORTEST_SPLIT = tl.constexpr(128)
 _SPLITS_PER_DOUBLING = tl.constexpr(16)
 _SPLITS_PER_LOAD = tl.constexpr(16)
+# A running maximum stays until a score is this far above it, so that sums seldom need rescaling.
+# Weights then reach 2 ** 8, which float16 holds.
+_MAX_HEADROOM = tl.constexpr(8)
 
 
 class PartialStates(NamedTuple):
@@ -154,7 +157,8 @@ def softmax_step(scores: Tile, scale: Scalar, row_max: Tile, row_sum: Tile) -> T
 
     Gives the new maximum and sum, the unnormalised probabilities, and the factor for earlier sums.
     """
-    new_max = tl.maximum(row_max, tl.ceil(tl.max(scores, axis=1, keep_dims=True) * scale))
+    tile_max = tl.ceil(tl.max(scores, axis=1, keep_dims=True) * scale)
+    new_max = tl.where(tile_max > row_max + _MAX_HEADROOM, tile_max, row_max)
     probs = tl.exp2(tl.fma(scores, scale, -new_max))
     rescale = tl.exp2(row_max - new_max)
     return new_max, row_sum * rescale + tl.sum(probs, axis=1, keep_dims=True), probs, rescale
@@ -192,7 +196,7 @@ def _reduce_kernel(
     index = tl.program_id(0).to(tl.int64)
     last_row = (index // HEADS // BLOCK_ROWS + 1) * BLOCK_ROWS - 1
     count = split_of(tl.load(positions + first_row + last_row)) + 1
-    await_inputs_before_gemm(PDL)
+    start_next_and_await_inputs(PDL)
     dims = tl.arange(0, PADDED_DIM)
     row_max = tl.full([], EMPTY, tl.float32)
     row_sum = 0.0

@@ -14,8 +14,8 @@ from specframe_kernels.launch import (
     Scalar,
     Tile,
     await_inputs,
-    await_inputs_before_gemm,
     launch,
+    start_next_and_await_inputs,
     uses_triton,
 )
 
@@ -116,7 +116,7 @@ def _add_rms_norm_kernel(
     row = tl.program_id(0).to(tl.int64)
     offsets = row * WIDTH + columns
     gain = tl.load(weight + columns, mask=inside, other=0.0)
-    await_inputs_before_gemm(PDL)
+    start_next_and_await_inputs(PDL)
     values = tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
@@ -222,7 +222,7 @@ def _sigmoid_gate_kernel(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     gates += row * row_stride + columns // HEAD_DIM * head_stride + columns % HEAD_DIM
-    await_inputs_before_gemm(PDL)
+    start_next_and_await_inputs(PDL)
     gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
     value = tl.load(values + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, value * tl.sigmoid(gate), mask=inside)

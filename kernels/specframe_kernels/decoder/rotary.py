@@ -12,9 +12,9 @@ from specframe_kernels.launch import (
     Pointer,
     Scalar,
     Tile,
-    await_inputs,
     launch,
     only_if,
+    start_next_and_await_inputs,
     uses_triton,
 )
 
@@ -161,7 +161,7 @@ def _rope_and_cache_kernel(
     angles = cos_sin_cache + position * 2 * ROTARY_HALF + pair
     cos = tl.load(angles, mask=rotates, other=1.0)
     sin = tl.load(angles + ROTARY_HALF, mask=rotates, other=0.0)
-    await_inputs(PDL)  # the kernel before wrote `qkv`, but nothing read so far
+    start_next_and_await_inputs(PDL)  # the kernel before wrote `qkv`, but nothing read so far
     source_head = head + tl.minimum(head, GATES)
     source = qkv + (row * (HEADS + GATES + 2 * KV_HEADS) + source_head) * 2 * HALF + dims
     first = tl.load(source, mask=inside, other=0.0).to(tl.float32)

@@ -9,8 +9,8 @@ from specframe_kernels.decoder.pointwise import rms_norm_reference
 from specframe_kernels.launch import (
     Pointer,
     Scalar,
-    await_inputs_before_gemm,
     launch,
+    start_next_and_await_inputs,
     uses_triton,
 )
 
@@ -62,7 +62,7 @@ def _gated_rms_norm_kernel(
     inside = (head < HEADS) & (dims < HEAD_DIM)
     columns = head * HEAD_DIM + dims
     gain = tl.load(weight + dims, mask=dims < HEAD_DIM, other=0.0).to(tl.float32)
-    await_inputs_before_gemm(PDL)
+    start_next_and_await_inputs(PDL)
     value = tl.load(values + row * HEADS * HEAD_DIM + columns, inside, 0.0).to(tl.float32)
     gate = tl.load(gates + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     unit = value * tl.rsqrt(tl.sum(value * value, axis=1, keep_dims=True) / HEAD_DIM + eps)
