@@ -124,34 +124,14 @@ class AdaptiveLength(DraftLengthPolicy):
             return SizeChoice(self._chains[-1])
         costs = self._costs_at(batch_size)
         speeds = self._speeds(batch_size, costs)
-        sizes = self._sizes_worth_trying(batch_size, speeds)
-        first_guess = max(size for size in sizes if self._is_safe(batch_size, size))
-        fastest = max(speeds, key=lambda size: speeds[size], default=first_guess)
-        # Short drafts and the token budget cut steps short, and steps are timed as they ran. So
-        # the longest chain that was timed stands for all above it.
-        longest_timed = max((size for size in speeds if not size.num_nodes), default=None)
-        best = self._chains[-1] if fastest == longest_timed else fastest
+        best = self._best_size(batch_size, speeds)
         if self._should_probe(batch_size, costs, is_off=best == _NO_DRAFTS):
             return SizeChoice(self._chains[1], decodes_only=True)
         costs.steps_to_trial -= 1
         if costs.steps_to_trial > 0:
             return SizeChoice(best, decodes_only=costs.steps_to_trial <= 2)
-
-        others = [size for size in sizes if size != best]
-        untried = [size for size in others if size not in speeds and size not in costs.tried]
-        trial = untried[0] if untried else others[costs.num_trials % len(others)]
-        costs.num_trials += 1
-        costs.tried.add(trial)
-        costs.steps_to_trial = _MIN_STEPS_BETWEEN_TRIALS
-        timed = trial if trial.num_nodes else min(trial, longest_timed or trial)
-        if len(untried) > 1 or (untried and trial.num_nodes):  # a good tree brings in the next
-            costs.steps_to_trial = _STEPS_BETWEEN_FIRST_TRIALS
-        elif timed in speeds:
-            relative_cost = costs.ratios[timed] / costs.ratios[fastest]
-            wasted_steps = (1 - speeds[timed] / speeds[fastest]) * relative_cost
-            pause = math.ceil(wasted_steps / _TRIAL_TIME_SHARE)
-            costs.steps_to_trial = max(costs.steps_to_trial, pause)
-        return SizeChoice(trial, decodes_only=True)
+        others = [size for size in self._sizes_worth_trying(batch_size, speeds) if size != best]
+        return SizeChoice(_start_trial(others, costs, speeds), decodes_only=True)
 
     def record(self, batch_size: int, k: int, seconds: float, accepted: Sequence[int]) -> None:
         self._costs_at(batch_size).record(batch_size, DraftSize.chain(k), seconds)
@@ -180,6 +160,12 @@ class AdaptiveLength(DraftLengthPolicy):
                 continue
             speeds[size] = tokens / (max(cost, min_cost) if size.depth else cost)
         return speeds
+
+    def _best_size(self, batch_size: int, speeds: dict[DraftSize, float]) -> DraftSize:
+        if not speeds:
+            return max(size for size in self.sizes(batch_size) if self._is_safe(batch_size, size))
+        fastest = max(speeds, key=speeds.__getitem__)
+        return self._chains[-1] if fastest == _longest_chain(speeds) else fastest
 
     def _sizes_worth_trying(
         self, batch_size: int, speeds: dict[DraftSize, float]
@@ -262,3 +248,32 @@ class AdaptiveLength(DraftLengthPolicy):
             survival *= rate
             tokens += survival
         return tokens
+
+
+def _longest_chain(speeds: dict[DraftSize, float]) -> DraftSize | None:
+    """The longest that was timed, which stands for all above it.
+
+    Short drafts and the token budget cut steps short, and steps are timed as they ran.
+    """
+    return max((size for size in speeds if not size.num_nodes), default=None)
+
+
+def _start_trial(
+    sizes: Sequence[DraftSize], costs: StepCosts, speeds: dict[DraftSize, float]
+) -> DraftSize:
+    """Pick one of `sizes`, and put off the next trial for as long as this one's cost demands."""
+    untried = [size for size in sizes if size not in speeds and size not in costs.tried]
+    trial = untried[0] if untried else sizes[costs.num_trials % len(sizes)]
+    costs.num_trials += 1
+    costs.tried.add(trial)
+    costs.steps_to_trial = _MIN_STEPS_BETWEEN_TRIALS
+    timed = trial if trial.num_nodes else min(trial, _longest_chain(speeds) or trial)
+    if len(untried) > 1 or (untried and trial.num_nodes):  # a good tree brings in the next
+        costs.steps_to_trial = _STEPS_BETWEEN_FIRST_TRIALS
+    elif timed in speeds:
+        fastest = max(speeds, key=speeds.__getitem__)
+        relative_cost = costs.ratios[timed] / costs.ratios[fastest]
+        wasted_steps = (1 - speeds[timed] / speeds[fastest]) * relative_cost
+        pause = math.ceil(wasted_steps / _TRIAL_TIME_SHARE)
+        costs.steps_to_trial = max(costs.steps_to_trial, pause)
+    return trial
