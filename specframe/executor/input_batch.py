@@ -106,9 +106,11 @@ class InputBatch:
         self.sampling_pools.bitmask[self.upload(slots), : masks.shape[1]] = self.upload(masks)
 
     def add_pages(self, new_pages: Sequence[NewPage]) -> None:
-        if new_pages:
-            slots, columns, pages = self.upload(list(zip(*new_pages, strict=True)))
-            self.page_table[slots, columns] = pages
+        """In one copy and one launch, since a large batch gets new pages in every step."""
+        width = self.page_table.shape[1]
+        entries = [each.slot * width + each.column for each in new_pages]
+        packed = self.upload([entries, [each.page for each in new_pages]])
+        self.page_table.view(-1).scatter_(0, packed[0], packed[1])
 
     def rows(self, slots: torch.Tensor, positions: torch.Tensor, *groups: RowGroup) -> PagedRows:
         return PagedRows(
