@@ -14,7 +14,7 @@ from specframe.scheduler.output import PrefillChunk
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
 
 _MIN_GRAPH_ROWS = 32
-_MAX_GRAPH_ROWS = 4096
+_MAX_GRAPH_ROWS = 8192
 _GRAPH_CHUNK_COUNTS = (2, 8, 32)
 # Launching a layer from Python can take as long as an H200 needs for this many rows times the
 # square of the hidden size. A larger prefill gains nothing from a graph.
