@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, launch, uses_triton
+from specframe_kernels.launch import Pointer, Scalar, await_inputs, launch, uses_triton
 from specframe_kernels.sampling.ancestors import row_depth
 from specframe_kernels.sampling.blocks import (
     BLOCK,
@@ -24,18 +24,14 @@ from specframe_kernels.sampling.blocks import (
     summarise_blocks,
 )
 from specframe_kernels.sampling.edits import RowSource, load_processed
+from specframe_kernels.sampling.filtered_pick import pick_filtered
 from specframe_kernels.sampling.filters import (
     FilteredRow,
     bracket_cutoff,
-    estimate_cutoff,
     filter_launch_options,
     filter_scratch,
     has_filters,
-    midpoint,
-    needs_sweep,
     scale_and_filter_reference,
-    stats_above,
-    usable_pivot,
 )
 from specframe_kernels.sampling.noise import DRAFT_STREAM, TARGET_STREAM, gumbel, gumbel_reference
 from specframe_kernels.sampling.options import Features
@@ -49,10 +45,6 @@ from specframe_kernels.sampling.pools import (
 from specframe_kernels.sampling.processing import process_lazily
 
 _NUM_WARPS = 4
-# How far an estimate of the cutoff may be off, in logits over temperature: about two standard
-# deviations of a sample's error, and a secant's error. They set the speed, never the token.
-_SAMPLE_MARGIN = tl.constexpr(0.1)
-_SECANT_MARGIN = tl.constexpr(0.03)
 
 
 class Samples(NamedTuple):
@@ -203,7 +195,7 @@ def _sample_kernel(
                 row = FilteredRow(source, scratch + index.to(tl.int64) * WIDTH, maxima, peak, scale)
                 masses *= relative_mass(maxima, peak, scale)
                 bracket = bracket_cutoff(row, masses, reals, integers, slot)
-                block, cutoff = _pick_filtered(
+                block, cutoff = pick_filtered(
                     row, bracket, tl.sum(masses), block_scores, block_noise, id_noise
                 )
         values = load_processed(source, block * BLOCK + within)
@@ -212,111 +204,3 @@ def _sample_kernel(
     token = block * BLOCK + tl.argmax(scores, axis=0)
     tl.store(tokens + index, tl.where(failed, 0, token))
     tl.store(failures + index, failed)
-
-
-@triton.jit
-def _pick_filtered(
-    row: FilteredRow,
-    bracket: Tile,
-    row_mass: Scalar,
-    upper_bounds: Tile,
-    block_noise: Tile,
-    id_noise: Tile,
-) -> tuple[Scalar, Scalar]:
-    """Return the winning block, and a cutoff that gives the same token in it as the exact one.
-
-    A filter only lowers a block's score, so the unfiltered scores bound the true ones. The leader
-    is rescored at both ends of the bracket, which is narrowed only while the token depends on it.
-    Most rows are decided long before their cutoff is known. The bracket's ends need not snap to
-    actual logits here, so a pass sums only masses, at about half the cost.
-    """
-    source, _, maxima, peak, scale = row
-    low, high, goal, total = bracket
-    removed = -float("inf")  # the greatest pivot that lies below the cutoff
-    estimate = midpoint(low, high)
-    passes = 0
-    last_pivot = peak
-    last_error = tl.log(total / (total - goal))
-    blocks = tl.arange(0, maxima.shape[0])
-    within = tl.arange(0, BLOCK)
-    leader = 0
-    undecided = True
-    while undecided:
-        upper_bounds = tl.where((maxima >= low) & (maxima > removed), upper_bounds, -float("inf"))
-        leader = tl.argmax(upper_bounds, axis=0)
-        values = load_processed(source, leader * BLOCK + within)
-        runner_up = tl.max(tl.where(blocks == leader, -float("inf"), upper_bounds))
-        noise = tl.sum(tl.where(blocks == leader, block_noise, 0.0))
-        masses = relative_mass(values, peak, scale)
-        may_stay = (values >= low) & (values > removed)
-        upper = tl.log(tl.sum(tl.where(may_stay, masses, 0.0))) + noise
-        upper_bounds = tl.where(blocks == leader, upper, upper_bounds)
-        if upper >= runner_up:
-            undecided = low < high
-            in_doubt = may_stay & (values < high)
-            greatest_in_doubt = -float("inf")
-            if undecided:
-                greatest_in_doubt = tl.max(tl.where(in_doubt, values, -float("inf")))
-                undecided = greatest_in_doubt >= low
-            if undecided:
-                lower = tl.log(tl.sum(tl.where(values >= high, masses, 0.0))) + noise
-                scores = tl.where(may_stay, (values - peak) * scale + id_noise, -float("inf"))
-                winning_logit = tl.max(
-                    tl.where(within == tl.argmax(scores, 0), values, -float("inf"))
-                )
-                undecided = (winning_logit < high) | (lower <= runner_up)
-                if undecided:
-                    # The least logit that this outcome needs is usually kept, and then one pass
-                    # decides the row. If it is below the estimated cutoff, pivot on that.
-                    needed = winning_logit
-                    if lower <= runner_up:
-                        to_win = tl.exp(runner_up - noise)
-                        needed = tl.minimum(
-                            needed, _level_holding(values, masses, to_win, low, high)
-                        )
-                    candidates = tl.where(in_doubt, values, greatest_in_doubt)
-                    pivot = _round_up(tl.maximum(needed, estimate), candidates, greatest_in_doubt)
-                    # A second pivot, just below the cutoff, settles the removed logits as well.
-                    floor = pivot
-                    if passes > 0:
-                        floor = estimate - _SECANT_MARGIN / scale
-                    elif needs_sweep(maxima, pivot):
-                        estimate = estimate_cutoff(row, low, high, row_mass - goal)
-                        pivot = _round_up(
-                            tl.maximum(needed, estimate), candidates, greatest_in_doubt
-                        )
-                        floor = estimate - _SAMPLE_MARGIN / scale
-                    floor = tl.minimum(tl.maximum(floor, low), pivot)
-                    stats = stats_above(row, floor, pivot)
-                    above_floor = stats.mass
-                    above_pivot = stats.upper_mass
-                    removed = tl.where(above_floor >= goal, floor, removed)
-                    removed = tl.where(above_pivot >= goal, pivot, removed)
-                    low = tl.maximum(low, removed)
-                    high = tl.where(above_pivot >= goal, high, pivot)
-                    high = tl.where(above_floor >= goal, high, floor)
-                    # The log of the mass left out is nearly linear in the pivot: take the secant.
-                    if floor < pivot:
-                        last_pivot = floor
-                        last_error = tl.log((total - above_floor) / (total - goal))
-                    error = tl.log((total - above_pivot) / (total - goal))
-                    estimate = pivot - error * (pivot - last_pivot) / (error - last_error)
-                    last_pivot = pivot
-                    last_error = error
-                    passes += 1
-                    estimate = usable_pivot(estimate, low, high, passes)
-    return leader, high
-
-
-@triton.jit
-def _round_up(level: Scalar, candidates: Tile, greatest: Scalar) -> Scalar:
-    """The next logit in doubt from `level` up, else the greatest. As a pivot it settles itself."""
-    return tl.min(tl.where(candidates >= level, candidates, greatest))
-
-
-@triton.jit
-def _level_holding(values: Tile, masses: Tile, mass: Scalar, low: Scalar, high: Scalar) -> Scalar:
-    """The highest of 15 levels in the bracket with over `mass` at or above it, else the lowest."""
-    levels = low + (high - low) * (tl.maximum(tl.arange(0, 16), 1) / 16)
-    held = tl.sum(tl.where(values[None, :] >= levels[:, None], masses[None, :], 0.0), axis=1)
-    return tl.max(tl.where(held > mass, levels, low + (high - low) / 16))
