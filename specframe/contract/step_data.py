@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from specframe_kernels.decoder.indexing import take_elements
 from specframe_kernels.decoder.paged_rows import PagedRows as PagedRows
 
 
@@ -111,7 +110,7 @@ class DraftBatch(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepOutcome:
+class StepOutcome(ABC):
     """One pass of the target. Verifying requests come first, k + 1 rows each, then prefill chunks.
 
     Rows after a request's `last_rows` entry belong to rejected drafts. Computing on them is
@@ -132,18 +131,13 @@ class StepOutcome:
     # After a tree, all that the target read: [B, 1 + nodes] and [B, 1 + nodes, V], root first.
     tree_tokens: torch.Tensor | None = None
     tree_logits: torch.Tensor | None = None
-    _token_table: torch.Tensor
-    _chunk_ends: torch.Tensor | None
 
     @property
+    @abstractmethod
     def next_tokens(self) -> torch.Tensor:
         """[T]: the token that truly follows each row, be it from the prompt or just emitted."""
-        return take_elements(self._token_table[:, 1:], self.rows.slots, self.rows.positions)
 
     @property
+    @abstractmethod
     def last_rows(self) -> torch.Tensor:
         """[B]: the row of each request's last accepted token, or the end of its prefill chunk."""
-        batch_size, query_len, _ = self.logits.shape
-        first_rows = torch.arange(0, batch_size * query_len, query_len, device=self.slots.device)
-        verified = first_rows + self.num_accepted
-        return verified if self._chunk_ends is None else torch.cat([verified, self._chunk_ends - 1])

@@ -14,6 +14,7 @@ from specframe.executor.cuda_graphs import CaptureSizes, GraphCache
 from specframe.executor.input_batch import MAX_DEFERRED_STEPS, InputBatch, SlotBuffer
 from specframe.scheduler.output import SchedulerOutput
 from specframe.spec_decode.device_drafters import DeviceDrafters
+from specframe.spec_decode.step_outcome import EngineStepOutcome
 from specframe_kernels.decoder.deferred_states import store_states
 
 _NOTHING_STORED = 2**30
@@ -107,7 +108,7 @@ class DeferredUpdate:
         hidden, aux_hidden = states.flatten(0, 1).tensor_split([self._hidden_size], dim=1)
         group = batch.uniform_group(len(slots), query_len)
         rows = batch.rows(slots.repeat_interleave(query_len), positions.flatten(), group)
-        outcome = StepOutcome(
+        outcome = EngineStepOutcome(
             slots=slots,
             rows=rows,
             tokens=batch.token_table.tokens[rows.slots, rows.positions],

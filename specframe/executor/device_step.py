@@ -25,6 +25,7 @@ from specframe.models.base import CausalModel, ModelOutput
 from specframe.spec_decode.cascade import SpecComponents
 from specframe.spec_decode.draft_backend import DraftBackend
 from specframe.spec_decode.draft_buffers import DraftBuffers
+from specframe.spec_decode.step_outcome import EngineStepOutcome
 from specframe_kernels import Features, SamplingBatchInfo, Verdict, count_tokens, token_logprobs
 from specframe_kernels.decoder.indexing import take_rows
 from specframe_kernels.decoder.paged_rows import PagedRows
@@ -237,7 +238,7 @@ class DeviceStep:
         prefill = self.prefill
         slots = self.drafter_slots
         has_decodes = self.shape.batch_size > 0
-        return StepOutcome(
+        return EngineStepOutcome(
             slots=slots if prefill is None else torch.cat([slots, prefill.slots]),
             rows=rows,
             tokens=tokens,
