@@ -73,7 +73,11 @@ class Scheduler:
         return self.running.get(allocation.request.id) is allocation
 
     def cache_pages(self, request_id: int) -> None:
-        """Add a request's full pages to the prefix cache, as far as launched steps write them."""
+        """Add a request's full pages to the prefix cache, as far as launched steps write them.
+
+        No page may be shared within the step that writes it: attention reads earlier KV without
+        waiting for that step's writes.
+        """
         allocation = self.running.get(request_id)
         if allocation is None or not self.pages.caches_prefixes:
             return

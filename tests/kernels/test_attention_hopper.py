@@ -59,9 +59,9 @@ def test_it_gives_the_bits_of_the_portable_kernel(
 
 
 @pytest.mark.parametrize("num_rows", [1, pytest.param(600, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("rise", [0.05, 0.08, 0.3])
+@pytest.mark.parametrize("rise", [0.05, 0.08, 0.19, 0.3])
 def test_scores_that_keep_rising_stay_within_float16(num_rows, rise):
-    """From one tile of keys to the next they rise by 4.6, 7.4 or 28 in base 2."""
+    """From one tile of keys to the next they rise by 4.6, 7.4, 17.5 or 28 in base 2."""
     requests = [(0, 200, num_rows)]
     length = 200 + num_rows
     table, cache = scattered_cache([length], 16, 1, 64, torch.float16)
@@ -71,7 +71,8 @@ def test_scores_that_keep_rising_stay_within_float16(num_rows, rise):
     reference_rows = paged_rows(REFERENCE, table, 16, requests)
     expected = paged_attention(queries.float(), reference_rows, cache.float()).half()
     rows = paged_rows(TRITON, table, 16, requests)
-    actual = paged_attention(queries.to(TRITON.device), rows, cache.to(TRITON.device))
+    with TRITON.active():
+        actual = paged_attention(queries.to(TRITON.device), rows, cache.to(TRITON.device))
     assert_close([expected], [actual.cpu()])
 
 
