@@ -233,16 +233,22 @@ def _hopper_attention_kernel(
         entry = ((start - first_row) * HEADS + kv_head * GROUP).to(gl.int64) * splits
         partial_sums += entry * DIM
         partial_terms += entry * 2
-    first_tile = split_start(first_split) // _KEYS
-    work = _Work(first_lane, lanes, first_position, first_split, first_tile, end)
+    work = _Work(
+        first_lane=first_lane,
+        lanes=lanes,
+        first_position=first_position,
+        first_split=first_split,
+        first_tile=split_start(first_split) // _KEYS,
+        end=end,
+    )
 
     dtype: gl.constexpr = queries.dtype.element_ty
     swizzled: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
     ring = _Ring(
-        gl.allocate_shared_memory(dtype, [STAGES, _KEYS, DIM], swizzled),
-        gl.allocate_shared_memory(dtype, [STAGES, _KEYS, DIM], swizzled),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        key_tiles=gl.allocate_shared_memory(dtype, [STAGES, _KEYS, DIM], swizzled),
+        value_tiles=gl.allocate_shared_memory(dtype, [STAGES, _KEYS, DIM], swizzled),
+        filled=gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        emptied=gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(STAGES):
         mbarrier.init(ring.filled.index(stage), count=128)  # each of the producer's threads
@@ -253,8 +259,8 @@ def _hopper_attention_kernel(
     keys = key_cache + head_offset
     values = value_cache + head_offset
     queries += lane_offset
-    results = _Results(out + lane_offset, partial_sums, partial_terms, splits)
-    job = _Job(ring, work, queries, results, scale)
+    results = _Results(out=out + lane_offset, sums=partial_sums, terms=partial_terms, splits=splits)
+    job = _Job(ring=ring, work=work, queries=queries, results=results, scale=scale)
     if CONSUMERS == 1:
         gl.warp_specialize(
             [

@@ -162,6 +162,36 @@ def _store_state(
 
 
 @triton.jit
+def _load_state(
+    sums: Pointer, terms: Pointer, entry: Tile, dims: Tile, is_query: Tile, DIM: tl.constexpr
+) -> Tile:
+    return (
+        tl.load(terms + entry * 2, is_query, EMPTY),
+        tl.load(terms + entry * 2 + 1, is_query, 0.0),
+        tl.load(sums + entry * DIM + dims, is_query & (dims < DIM), 0.0),
+    )
+
+
+@triton.jit
+def _visible(
+    key_position: Tile,
+    query_position: Tile,
+    end: Scalar,
+    window_end: Tile,
+    BIDIRECTIONAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    WINDOW_FROM_START: tl.constexpr,
+) -> Tile:
+    """Which keys [1, K] each query [Q, 1] sees, of those before `end`."""
+    visible = key_position <= (end - 1 if BIDIRECTIONAL else query_position)
+    if WINDOW:
+        visible &= key_position > window_end - WINDOW
+        if BIDIRECTIONAL and not WINDOW_FROM_START:
+            visible &= key_position < query_position + WINDOW
+    return visible
+
+
+@triton.jit
 def _cache_rows(pages: Pointer, kv_indices: Tile, mask: Tile, PAGE_SIZE: tl.constexpr) -> Tile:
     page = tl.load(pages + kv_indices // PAGE_SIZE, mask=mask, other=0)
     return page.to(tl.int64) * PAGE_SIZE + kv_indices % PAGE_SIZE
@@ -311,11 +341,7 @@ def _attention_kernel(
 
     total = _empty_state(QUERIES, PADDED_DIM)
     if HAS_NODES and not SPLIT_KV:
-        total = (
-            tl.load(partial_terms + first_entry * 2, is_query, EMPTY),
-            tl.load(partial_terms + first_entry * 2 + 1, is_query, 0.0),
-            tl.load(partial_sums + first_entry * DIM + dims, is_query & (dims < DIM), 0.0),
-        )
+        total = _load_state(partial_sums, partial_terms, first_entry, dims, is_query, DIM)
     if not SPLIT_KV and WINDOW > 0:
         split = tl.maximum(split, split_of(begin))
     while split_start(split) < end:
@@ -336,11 +362,15 @@ def _attention_kernel(
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if SOFTCAP > 0:
                 scores = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1  # tanh
-            visible = key_position[None, :] <= (end - 1 if BIDIRECTIONAL else query_position)
-            if WINDOW:
-                visible &= key_position[None, :] > window_end - WINDOW
-                if BIDIRECTIONAL and not WINDOW_FROM_START:
-                    visible &= key_position[None, :] < query_position + WINDOW
+            visible = _visible(
+                key_position=key_position[None, :],
+                query_position=query_position,
+                end=end,
+                window_end=window_end,
+                BIDIRECTIONAL=BIDIRECTIONAL,
+                WINDOW=WINDOW,
+                WINDOW_FROM_START=WINDOW_FROM_START,
+            )
             scores = tl.where(visible, scores, -float("inf"))
             row_max, row_sum, probs, rescale = softmax_step(
                 scores, SOFTCAP if SOFTCAP > 0 else scale, row_max, row_sum

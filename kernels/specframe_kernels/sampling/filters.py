@@ -139,14 +139,26 @@ def stats_above(row: FilteredRow, pivot: Scalar, upper_pivot: Scalar) -> StatsAb
             listed = _update_stats(listed, logits, pivots, peak, scale)
         result = _reduce_stats(listed)
     greatest_other = tl.maximum(result.greatest_other, tl.max(tl.where(reaches, LOWEST, maxima)))
-    return StatsAbove(result.number, result.mass, result.least, greatest_other, result.upper_mass)
+    return StatsAbove(
+        number=result.number,
+        mass=result.mass,
+        least=result.least,
+        greatest_other=greatest_other,
+        upper_mass=result.upper_mass,
+    )
 
 
 @triton.jit
 def _empty_stats(LANES: tl.constexpr) -> StatsAbove:
     """For each lane on its own, until `_reduce_stats`."""
     zeros = tl.zeros([LANES], tl.float32)
-    return StatsAbove(zeros, zeros, zeros + float("inf"), zeros - float("inf"), zeros)
+    return StatsAbove(
+        number=zeros,
+        mass=zeros,
+        least=zeros + float("inf"),
+        greatest_other=zeros - float("inf"),
+        upper_mass=zeros,
+    )
 
 
 @triton.jit
@@ -157,22 +169,25 @@ def _update_stats(
     masses = relative_mass(values, peak, scale)
     # A product with 0 or 1 fuses with the sum, and a selection does not.
     return StatsAbove(
-        stats.number + tl.sum(tl.where(above, 1.0, 0.0), axis=1),
-        stats.mass + tl.sum(masses * tl.where(above, 1.0, 0.0), axis=1),
-        tl.minimum(stats.least, tl.min(tl.where(above, values, float("inf")), axis=1)),
-        tl.maximum(stats.greatest_other, tl.max(tl.where(above, LOWEST, values), axis=1)),
-        stats.upper_mass + tl.sum(masses * tl.where(values > pivots[1], 1.0, 0.0), axis=1),
+        number=stats.number + tl.sum(tl.where(above, 1.0, 0.0), axis=1),
+        mass=stats.mass + tl.sum(masses * tl.where(above, 1.0, 0.0), axis=1),
+        least=tl.minimum(stats.least, tl.min(tl.where(above, values, float("inf")), axis=1)),
+        greatest_other=tl.maximum(
+            stats.greatest_other, tl.max(tl.where(above, LOWEST, values), axis=1)
+        ),
+        upper_mass=stats.upper_mass
+        + tl.sum(masses * tl.where(values > pivots[1], 1.0, 0.0), axis=1),
     )
 
 
 @triton.jit
 def _reduce_stats(lanes: StatsAbove) -> StatsAbove:
     return StatsAbove(
-        tl.sum(lanes.number),
-        tl.sum(lanes.mass),
-        tl.min(lanes.least),
-        tl.max(lanes.greatest_other),
-        tl.sum(lanes.upper_mass),
+        number=tl.sum(lanes.number),
+        mass=tl.sum(lanes.mass),
+        least=tl.min(lanes.least),
+        greatest_other=tl.max(lanes.greatest_other),
+        upper_mass=tl.sum(lanes.upper_mass),
     )
 
 
