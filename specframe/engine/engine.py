@@ -229,7 +229,7 @@ class Engine:
             cpu_draft_seconds = self._clock() - started if cpu_drafts else 0.0
             step = self.runner.prepare(batch, cpu_drafts, runs_cascade=runs_cascade)
             if step.needs_grammar_masks:
-                step = apply_masks(self.runner, step, self._requests)
+                apply_masks(self.runner, step, self._requests)
             output = self.runner.execute(step)
         running = self.scheduler.running
         in_flight = InFlightStep(

@@ -15,7 +15,7 @@ _NO_DRAFTS = DraftTree([], [])
 
 def apply_masks(
     runner: ModelRunner, step: PreparedStep, requests: Mapping[int, EngineRequest]
-) -> PreparedStep:
+) -> None:
     """The one place where a launch waits for the device: the masks depend on the drafts."""
     batch = step.scheduled
     drafts = dict(zip(batch.decode_ids, runner.read_drafts(step), strict=True))
@@ -29,7 +29,7 @@ def apply_masks(
     is_allowed = {key: _allowed_nodes(drafts[key], masks[key]) for key in slots if key in drafts}
     if step.can_prune and not all(map(all, is_allowed.values())):
         pruned = {key: _pruned(tree, is_allowed.get(key)) for key, tree in drafts.items()}
-        step = runner.prune(step, list(pruned.values()))
+        runner.prune(step, list(pruned.values()))
         for key in is_allowed:
             masks[key] = masks[key][[0, *(1 + node for node in pruned[key].nodes)]]
 
@@ -38,7 +38,6 @@ def apply_masks(
     for rows, own in zip(padded, masks.values(), strict=True):
         rows[: len(own)] = own
     runner.set_grammar_masks(list(slots.values()), padded)
-    return step
 
 
 def _allowed_nodes(tree: DraftTree, masks: Bitmask) -> list[bool]:

@@ -205,8 +205,8 @@ class ModelRunner:
             trees.append(DraftTree(tokens[:num_drafts], parents[:num_drafts]))
         return trees
 
-    def prune(self, step: PreparedStep, trees: Sequence[PrunedTree]) -> PreparedStep:
-        """After `read_drafts`: the same step with only these drafts, in as few rows as fit them."""
+    def prune(self, step: PreparedStep, trees: Sequence[PrunedTree]) -> None:
+        """After `read_drafts`: leave the step only these drafts, in as few rows as fit them."""
         shape = step.launcher.shape
         needed = DraftSize(
             num_nodes=max(len(tree.nodes) for tree in trees) if shape.num_nodes else 0,
@@ -224,8 +224,7 @@ class ModelRunner:
         elif size.depth:
             drafts = self._draft_buffers.prune(trees, shape.batch_size, size.depth)
         shape = shape._replace(num_drafts=size.depth, num_nodes=size.num_nodes)
-        launcher = step.launcher.after_drafting(self._device_step(shape, step.scheduled), drafts)
-        return replace(step, launcher=launcher)
+        step.launcher.replace_drafts(self._device_step(shape, step.scheduled), drafts)
 
     def set_grammar_masks(self, slots: list[int], masks: NDArray[np.int32]) -> None:
         self.batch.set_grammar_masks(slots, masks)

@@ -77,9 +77,9 @@ class LeadingRunner(ModelRunner):
         with self._together("read_drafts"):
             return super().read_drafts(step)
 
-    def prune(self, step: PreparedStep, trees: Sequence[PrunedTree]) -> PreparedStep:
+    def prune(self, step: PreparedStep, trees: Sequence[PrunedTree]) -> None:
         with self._together("prune", trees):
-            return super().prune(step, trees)
+            super().prune(step, trees)
 
     def set_grammar_masks(self, slots: list[int], masks: NDArray[np.int32]) -> None:
         with self._together("set_grammar_masks", slots, masks):
@@ -134,7 +134,7 @@ class FollowingRunner:
         self._runner.read_drafts(self._step)
 
     def prune(self, trees: Sequence[PrunedTree]) -> None:
-        self._step = self._runner.prune(self._step, trees)
+        self._runner.prune(self._step, trees)
 
     def execute(self) -> None:
         self._runner.execute(self._step)

@@ -30,13 +30,12 @@ class StepLauncher:
         self._pending = list(self.phases)
         self._buffered = None if "draft" in self.phases else _buffered(cpu_drafts)
 
-    def after_drafting(self, step: DeviceStep, drafts: Drafts | None) -> "StepLauncher":
-        """A launcher for the phases that are left, with `step` in place of this one's."""
-        launcher = StepLauncher(step, self._graphs, drafts)
-        launcher.phases = self.phases
-        launcher._pending = self._pending
-        launcher._buffered = _buffered(drafts)
-        return launcher
+    def replace_drafts(self, step: DeviceStep, drafts: Drafts | None) -> None:
+        """After drafting: the phases that are left run with `step` and `drafts` instead."""
+        self.shape = step.shape
+        self.state = StepState(drafts=drafts)
+        self._step = step
+        self._buffered = _buffered(drafts)
 
     def launch(self, *phases: Phase) -> None:
         if unknown := [phase for phase in phases if phase not in _ALL_PHASES]:
