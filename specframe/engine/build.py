@@ -118,19 +118,7 @@ def _build(
     is_adaptive = bool(cascade) and cascade[0].config.adaptive
 
     # All weights and buffers come before the KV cache, which takes the memory that is left.
-    num_sharing = ranks_per_device(settings, target.device)
-    loaded.memory = loaded.memory or MemoryBudget(
-        target, settings.gpu_memory_utilization, num_sharing=num_sharing
-    )
-    model = loaded.model or load_model(
-        checkpoint,
-        target.dtype,
-        target.device,
-        padded_max_len(target.max_model_len, settings.page_size),
-        reproducible=target.reproducible,
-        mapping=target.mapping,
-    )
-    loaded.model = model
+    memory, model = _load_once(settings, target, loaded)
     batch = _input_batch(
         target,
         cascade,
@@ -158,13 +146,11 @@ def _build(
         batch=batch,
         cache_specs=[model.cache_specs, *draft_cache_specs],
         target_kv=loaded.kv_layers,
-        memory=loaded.memory,
+        memory=memory,
     )
     pages = caches.pages
 
-    shares_gpu = target.device.type == "cuda" and num_sharing > 1  # over gloo, which waits
-    can_capture = model.capturable and not (settings.enforce_eager or shares_gpu)
-    graph_backend = platform.graph_backend(target.device) if can_capture else None
+    graphs = _graph_cache(settings, target, platform) if model.capturable else None
     runner = make_runner(
         mapping=target.mapping,
         model=model,
@@ -172,7 +158,7 @@ def _build(
         spec=spec,
         batch=batch,
         deferred_update=deferred_update,
-        graphs=None if graph_backend is None else GraphCache(graph_backend),
+        graphs=graphs,
         prefill_graph_rows=prefill_graph_rows(checkpoint.config.hidden_size, budget),
         kv_capacity=pages.capacity,
         clock=platform.clock,
@@ -198,7 +184,7 @@ def _build(
         draft_length=_draft_length_policy(
             spec, target.device, is_adaptive=is_adaptive, max_rows=budget
         ),
-        planner=_request_draft_planner(spec, batch, uses_graphs=graph_backend is not None),
+        planner=_request_draft_planner(spec, batch, uses_graphs=graphs is not None),
         clock=platform.clock,
     )
     engine.capture_graphs()
@@ -207,6 +193,35 @@ def _build(
         log.warning("the KV pool limits a request's length", max_model_len=pages.capacity)
     _log_ready(target, cascade, kv_tokens=pages.capacity, seconds=time.perf_counter() - started)
     return engine
+
+
+def _load_once(
+    settings: Settings, target: Target, loaded: LoadedTarget
+) -> tuple[MemoryBudget, CausalModel]:
+    """Whatever `loaded` lacks is made now, and kept there for later engines."""
+    loaded.memory = loaded.memory or MemoryBudget(
+        target,
+        settings.gpu_memory_utilization,
+        num_sharing=ranks_per_device(settings, target.device),
+    )
+    loaded.model = loaded.model or load_model(
+        target.checkpoint,
+        target.dtype,
+        target.device,
+        padded_max_len(target.max_model_len, settings.page_size),
+        reproducible=target.reproducible,
+        mapping=target.mapping,
+    )
+    return loaded.memory, loaded.model
+
+
+def _graph_cache(settings: Settings, target: Target, platform: Platform) -> GraphCache | None:
+    """Ranks that share a GPU get none, since they talk over gloo, which waits for the device."""
+    shares_gpu = target.device.type == "cuda" and ranks_per_device(settings, target.device) > 1
+    if settings.enforce_eager or shares_gpu:
+        return None
+    backend = platform.graph_backend(target.device)
+    return None if backend is None else GraphCache(backend)
 
 
 def _recurrent_shapes(target: Target, metadata: Sequence[SpecMetadata]) -> set[RecurrentShape]:

@@ -13,7 +13,7 @@ from specframe.engine.target import token_budget
 from specframe.executor.input_batch import InputBatch
 from specframe.executor.kv_cache import allocate_kv_cache, default_num_pages, max_evictable_pages
 from specframe.executor.memory_budget import MemoryBudget
-from specframe.executor.recurrent_states import RecurrentStates, size_state_pool
+from specframe.executor.recurrent_states import RecurrentStates, StatePoolSize, size_state_pool
 from specframe.logs import log
 from specframe.scheduler.page_allocator import PageAllocator
 from specframe.scheduler.state_snapshots import StateSnapshots
@@ -52,12 +52,7 @@ def allocate_caches(
     caches_prefixes = _caches_prefixes(settings, spec)
     kv_shapes = [[each for each in specs if isinstance(each, KVShape)] for specs in cache_specs]
     recurrent_shapes = [x for specs in cache_specs for x in specs if isinstance(x, RecurrentShape)]
-
-    if settings.gpu_memory_utilization is not None:
-        if target.device.type != "cuda":
-            log.warning("gpu_memory_utilization has no effect on the CPU")
-        elif settings.num_pages:
-            log.warning("num_pages sizes the KV cache, and gpu_memory_utilization does not")
+    _warn_of_unused_utilization(settings, target)
 
     state_layers = []
     snapshots = None
@@ -69,19 +64,14 @@ def allocate_caches(
             max_drafts=batch.max_query_len - 1,
             with_snapshots=caches_prefixes,
         )
+        _say_what_states_limit(settings, batch, size, with_snapshots=caches_prefixes)
         batch.states = RecurrentStates(
             size, target, lengths=batch.token_table.lengths, page_table=batch.page_table
         )
         state_layers = [batch.states.allocate(shape) for shape in recurrent_shapes]
-        if size.num_running < batch.max_num_seqs:
-            message = "the memory for recurrent states limits the batch"
-            _say(settings, "max_num_seqs", message, max_num_seqs=size.num_running)
         if size.num_snapshots:
             snapshots = StateSnapshots(size.snapshot_entries, page_size)
-        elif caches_prefixes:
-            message = "prefix caching is off: no memory is left for snapshots of recurrent states"
-            _say(settings, "enable_prefix_caching", message)
-            caches_prefixes = False
+    can_restore_prefixes = snapshots is not None or not recurrent_shapes
 
     num_pages = settings.num_pages or default_num_pages(
         target,
@@ -103,7 +93,9 @@ def allocate_caches(
     for entry, layers in zip(spec.entries, draft_layers, strict=True):
         entry.context.kv_layers.extend(layers)
 
-    num_evictable = max_evictable_pages(target, **pool) if caches_prefixes else 0
+    num_evictable = 0
+    if caches_prefixes and can_restore_prefixes:
+        num_evictable = max_evictable_pages(target, **pool)
     return Caches(
         target_layers=target_layers,
         pages=PageAllocator(**pool, max_evictable_pages=num_evictable),
@@ -118,6 +110,26 @@ def _caches_prefixes(settings: Settings, spec: SpecComponents) -> bool:
         _say(settings, "enable_prefix_caching", message, mode=name)
         return False
     return settings.enable_prefix_caching
+
+
+def _warn_of_unused_utilization(settings: Settings, target: Target) -> None:
+    if settings.gpu_memory_utilization is None:
+        return
+    if target.device.type != "cuda":
+        log.warning("gpu_memory_utilization has no effect on the CPU")
+    elif settings.num_pages:
+        log.warning("num_pages sizes the KV cache, and gpu_memory_utilization does not")
+
+
+def _say_what_states_limit(
+    settings: Settings, batch: InputBatch, size: StatePoolSize, *, with_snapshots: bool
+) -> None:
+    if size.num_running < batch.max_num_seqs:
+        message = "the memory for recurrent states limits the batch"
+        _say(settings, "max_num_seqs", message, max_num_seqs=size.num_running)
+    if with_snapshots and not size.num_snapshots:
+        message = "prefix caching is off: no memory is left for snapshots of recurrent states"
+        _say(settings, "enable_prefix_caching", message)
 
 
 def _say(settings: Settings, overruled: str, message: str, **fields: object) -> None:
