@@ -69,9 +69,11 @@ def _stops_for(
         if token in hidden_ids and any(text in string for string in strings)
     }
     stops: dict[str | int, str | int] = {string: string for string in strings}
+    if not special_ids:
+        return stops, {}
     placeholders = {text: chr(_FIRST_SURROGATE + n) for n, text in enumerate(special_ids)}
     special = re.compile("|".join(map(re.escape, sorted(placeholders, key=len)[::-1])))
-    for string in strings if special_ids else ():
+    for string in strings:
         if string in special_ids:
             stops[special_ids[string]] = string
         else:

@@ -106,7 +106,7 @@ class InputBatch:
         self.sampling_pools.bitmask[self.upload(slots), : masks.shape[1]] = self.upload(masks)
 
     def add_pages(self, new_pages: Sequence[NewPage]) -> None:
-        """In one copy and one launch, since a large batch gets new pages in every step."""
+        """In one upload and one scatter, since a large batch gets new pages in every step."""
         width = self.page_table.shape[1]
         entries = [each.slot * width + each.column for each in new_pages]
         packed = self.upload([entries, [each.page for each in new_pages]])
