@@ -39,7 +39,7 @@ class RowCosts(NamedTuple):
 
 
 GPU_ROW_COSTS = RowCosts(fixed_rows=200, min_rows=32)
-CPU_ROW_COSTS = RowCosts(fixed_rows=16, min_rows=1)  # four drafts cost 1.23 plain steps
+CPU_ROW_COSTS = RowCosts(fixed_rows=16, min_rows=1)  # four drafts cost about 1.25 plain steps
 
 
 @dataclass(frozen=True, kw_only=True)
