@@ -7,7 +7,8 @@ and `--engines` that are named must fit the card together.
 
 A step is the time for 66 tokens less that for 2, over 64. Its prompts are in the prefix cache, so
 that the whole batch decodes together. Random heads have no draft accepted, so there a step is a
-token too. A prefill is the time for a new prompt and 2 tokens.
+token too. A prefill is the time for a new prompt and 2 tokens. vLLM can stall for a second in its
+first rounds at a batch size, so the rounds go on until the last three have no stall.
 
 Our random routers spread the rows evenly over the experts. vLLM's may spread them less, which
 favours it. VLLM_MOE_ROUTING_SIMULATION_STRATEGY=uniform_random forces the spread, at some cost.
@@ -17,13 +18,14 @@ import argparse
 import contextlib
 import importlib
 import importlib.metadata
+import itertools
 import json
 import multiprocessing
 import os
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -36,6 +38,8 @@ MANY_TOKENS = 66
 PAGE_SIZE = 16
 WARM_UPS = 2  # which compile, capture and fill the prefix cache
 ROUNDS = 3
+MAX_ROUNDS = 20
+MAX_SPREAD = 3  # a round that takes this many times as long as another has stalled
 VLLM_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -136,26 +140,30 @@ def compare(case: Case, links: dict[str, Connection]) -> Iterator[str]:
     draw = random.Random(0).choices
     for batch, context in case.points:
         prompts = [{"prompt_token_ids": draw(ids, k=context)} for _ in range(batch)]
-        few = median_ms(links, [prompts] * (WARM_UPS + ROUNDS), FEW_TOKENS)
-        many = median_ms(links, [prompts] * (WARM_UPS + ROUNDS), MANY_TOKENS)
+        few = median_ms(links, itertools.repeat(prompts), FEW_TOKENS)
+        many = median_ms(links, itertools.repeat(prompts), MANY_TOKENS)
         for engine in links:
             step = (many[engine] - few[engine]) / (MANY_TOKENS - FEW_TOKENS)
             yield f"batch {batch}, context {context}, {engine}: {step:.3f} ms a step"
         if batch == 1:
-            new = [[{"prompt_token_ids": draw(ids, k=context)}] for _ in range(WARM_UPS + ROUNDS)]
+            new = [[{"prompt_token_ids": draw(ids, k=context)}] for _ in range(MAX_ROUNDS)]
             for engine, prefill in median_ms(links, new, FEW_TOKENS).items():
                 yield f"prefill of {context}, {engine}: {prefill:.1f} ms"
 
 
 def median_ms(
-    links: dict[str, Connection], batches: Sequence[object], num_tokens: int
+    links: dict[str, Connection], batches: Iterable[object], num_tokens: int
 ) -> dict[str, float]:
     times: dict[str, list[float]] = {engine: [] for engine in links}
-    for prompts in batches:
+    for index, prompts in enumerate(itertools.islice(batches, MAX_ROUNDS), start=1):
         for engine, link in links.items():
             link.send((prompts, num_tokens))
             times[engine].append(1e3 * link.recv())
-    return {engine: statistics.median(each[WARM_UPS:]) for engine, each in times.items()}
+        latest = {engine: each[-ROUNDS:] for engine, each in times.items()}
+        is_steady = all(max(each) < MAX_SPREAD * min(each) for each in latest.values())
+        if index >= WARM_UPS + ROUNDS and is_steady:
+            return {engine: statistics.median(each) for engine, each in latest.items()}
+    raise RuntimeError(f"an engine kept stalling; the rounds took these ms: {times}")
 
 
 def main(names: Sequence[str], engines: Sequence[str]) -> None:

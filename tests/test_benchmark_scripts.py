@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -154,3 +155,13 @@ def test_beside_vllm_goes_on_without_an_engine(script, tiny, monkeypatch, capsys
     assert absent == "tiny: no_such_engine did not start"
     assert step.startswith("tiny, batch 1, context 8, specframe 0.")
     assert prefill.startswith("tiny, prefill of 8, specframe 0.")
+
+
+def test_beside_vllm_times_no_round_that_stalled(script):
+    median_ms = script("beside_vllm").median_ms
+    link = mock.Mock()
+    link.recv.side_effect = [9, 9, 1, 9, 9, 1, 2, 1]
+    assert median_ms({"engine": link}, range(8), num_tokens=2) == {"engine": 1000}
+    link.recv.side_effect = [1, 9] * 4
+    with pytest.raises(RuntimeError, match="kept stalling"):
+        median_ms({"engine": link}, range(8), num_tokens=2)
