@@ -22,6 +22,7 @@ from specframe.spec_decode.trees import DraftSize, tree_sizes
 _MAX_BATCH_FOR_CPU_DRAFTS_ALONE = 4
 # From one size of an eager step to the next. A kernel's tiling serves a wider range than that.
 _ROWS_GROWTH = 1.25
+_MAX_SCORED_ROWS = 128  # enough to reach each of the LM head's tilings for a few rows
 
 
 class PaddingStep(NamedTuple):
@@ -135,7 +136,8 @@ class PaddingSteps:
             min_chunks = min(cdiv(num_rows, self.batch.max_model_len), max_chunks)
             first, *others = self._chunks(num_rows, min_chunks)
             # With prompt logprobs all rows reach the last MLP, which may have kernels of its own.
-            long_prompts = [replace(first, scored=range(1)), *others]
+            scored = range(min(len(first.token_ids), _MAX_SCORED_ROWS))
+            long_prompts = [replace(first, scored=scored), *others]
             short_prompts = self._chunks(num_rows, max(min(num_rows // 8, max_chunks), min_chunks))
             for chunks in (long_prompts, short_prompts):
                 yield PaddingStep(StepShape(batch_size=0, num_drafts=0), chunks)
@@ -144,8 +146,7 @@ class PaddingSteps:
         """Chains of each length beside a prefill, which is scored for its prompt logprobs."""
         max_len = self.batch.max_model_len
         chunk = replace(padding_chunk(self.batch, min(16, max_len)), is_first=True, is_last=True)
-        # It scores 16 rows or 5, since Triton specialises on whether 16 divides the logits' stride,
-        # and the GEMM has a tile of 16 rows and one of 8.
+        # It scores 16 rows or 5, since Triton specialises on whether 16 divides the logits' stride.
         starts = itertools.cycle((0, min(11, max_len - 1)))
         sizes = (*self.limits.cascade_sizes[1], *self.limits.request_draft_sizes[1])
         longest = max(size.depth for size in sizes)

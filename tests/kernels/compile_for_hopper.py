@@ -204,7 +204,7 @@ def call_decoder_ops():
         aux_hidden=hidden,
     )
     weight = torch.zeros(4096, 576, dtype=torch.bfloat16)
-    for rows in (1, 64, 512):
+    for rows in (1, 32, 64, 128, 512):
         gemm.gemm(weight[:rows], weight, None, gated=rows == 1)
     gemm.gemm(weight[:16], weight, weight[:, 0].contiguous(), keeps_float32=True)
     kernels.subset_logits(weight[None, :4], weight, integers(1, 576).long(), weight[:1], 512)

@@ -148,7 +148,7 @@ def test_a_row_outside_the_table_is_never_read():
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(1, 6, 5), (1, 2, 8), (9, 70, 264), (17, 70, 256), (130, 36, 100)],
+    [(1, 6, 5), (1, 2, 16), (9, 70, 272), (17, 70, 256), (40, 70, 264), (130, 36, 100)],
 )
 def test_gemm_equals_its_reference(dtype, gated, rows, outputs, inputs):
     operands = [torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5]
@@ -173,23 +173,27 @@ def test_gemm_refuses_rows_that_do_not_fit_the_weight():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("shape", [(960, 576), (576, 1536), (4096, 14336), (28672, 4096)])
+@pytest.mark.parametrize(
+    "shape", [(960, 576), (576, 1536), (3072, 1024), (6144, 4096), (4096, 14336), (28672, 4096)]
+)
 def test_gemm_gives_a_row_the_same_bits_in_any_launch(shape, gated):
     weight = torch.randn(shape, device="cuda").bfloat16() / 64
     rows = torch.randn(2100, shape[1], device="cuda").bfloat16()
     whole = gemm(rows, weight, None, gated=gated)
-    for count in (1, 5, 16, 17, 40, 100, 300, 700):
+    for count in (1, 5, 16, 17, 32, 40, 64, 100, 300, 700):
         part = slice(3, 3 + count)
         assert torch.equal(gemm(rows[part], weight, None, gated=gated), whole[part])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_few_rows_get_the_same_bits_however_they_lie_in_memory(gated):
+@pytest.mark.parametrize("outputs", [2150, 4310])
+@pytest.mark.parametrize("num_rows", [3, 35])
+def test_a_few_rows_get_the_same_bits_however_they_lie_in_memory(num_rows, outputs, gated):
     """On Hopper, only the aligned ones go to its own kernel. The ring makes several laps."""
-    weight = torch.randn(2150, 8008, device="cuda").half() / 64
-    bias = torch.randn(2150, device="cuda").half()
-    rows = torch.randn(3, 8008, device="cuda").half()
+    weight = torch.randn(outputs, 8016, device="cuda").half() / 64
+    bias = torch.randn(outputs, device="cuda").half()
+    rows = torch.randn(num_rows, 8016, device="cuda").half()
     unaligned = torch.cat([bias[:1], rows.flatten()])[1:].view_as(rows)
     strided = torch.cat([rows, rows[:, :3]], dim=1)[:1, :-3]
     for options in ({"gated": gated}, {"gated": gated, "keeps_float32": True}):

@@ -34,16 +34,13 @@ from specframe_kernels.decoder.attention_splits import (
 )
 from specframe_kernels.decoder.lazy_rescale import rescale_if_needed
 from specframe_kernels.decoder.paged_rows import PagedRows, RowGroup
-from specframe_kernels.decoder.ring import next_stage
+from specframe_kernels.decoder.ring import async_load, next_stage
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, is_hopper, launch
 
 _KEYS = gl.constexpr(64)  # in a tile, as in the portable kernel
 _LANES = gl.constexpr(64)  # of a consumer
 _ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
 _SCORE_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _KEYS.value, 16]))
-
-# Triton 3.6 has only the second name, which later versions deprecate.
-_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class _Tiling(NamedTuple):
@@ -306,7 +303,7 @@ def _produce(
         # What lies past the last row may be anything, NaN included, so zeros are copied instead.
         if tile > work.first_tile:
             source = values + cache_row.to(gl.int64)[:, None] * DIM + dims
-            _async_load(
+            async_load(
                 ring.value_tiles.index(stage), source, (position - _KEYS < work.end)[:, None]
             )
         if tile * _KEYS < work.end:
@@ -314,7 +311,7 @@ def _produce(
             following = position + _KEYS  # whose pages arrive while this tile is being copied
             page = gl.load(pages + following.to(gl.uint32) // PAGE_SIZE, following < work.end, 0)
             source = keys + cache_row.to(gl.int64)[:, None] * DIM + dims
-            _async_load(ring.key_tiles.index(stage), source, (position < work.end)[:, None])
+            async_load(ring.key_tiles.index(stage), source, (position < work.end)[:, None])
         async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
         position += _KEYS
         stage, phase = next_stage(ring.filled, stage, phase)

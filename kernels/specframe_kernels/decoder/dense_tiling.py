@@ -8,15 +8,13 @@ import triton
 from specframe_kernels.decoder.tiles import Tiling, fit_stages
 from specframe_kernels.launch import MULTIPROCESSORS, shared_memory_bytes, supports_pdl
 
-MAX_HOPPER_ROWS = 16
-
 _SHORT_INPUTS = 2048
 _MIN_INPUTS_FOR_NARROW_TILES = 1024  # below it, 16 outputs by 64 rows made a layer 12% slower
 
 # For `gemm_hopper`.
-_MIN_INPUTS_FOR_DEEP_STAGES = 1024  # below it, padding to 256 lengthens the chain of products
-_FEW_WEIGHTS = 2**21  # such a GEMM is bound by latency, not by memory
-_MAX_STAGES = 10
+_MMA_ROWS = 64  # of a product's left operand
+_MIN_DEEP_STAGES = 4
+_MAX_STAGES = 12
 _RING_BYTES = 220 * 1024  # of the rings on one multiprocessor
 
 
@@ -58,22 +56,35 @@ def _fastest_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
     return Tiling(rows=128, outputs=128, inputs=64, stages=3 if is_short else 5, warps=8)
 
 
+def suits_hopper_kernel(rows: int, outputs: int) -> bool:
+    """Above 32 rows, the portable kernel is as fast for a matrix that takes several waves."""
+    is_wide = outputs > 2 * _MMA_ROWS * MULTIPROCESSORS
+    return 0 < rows <= (32 if is_wide else _MMA_ROWS)
+
+
 @functools.lru_cache(maxsize=1024)
 def choose_hopper_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
-    """For `gemm_hopper`, as measured on an H200 in whole layers of four models.
+    """For `gemm_hopper`, as measured on an H200 in whole layers of eight shapes.
 
     The rings fill a multiprocessor's shared memory, so it takes no more than its share of programs.
     """
-    height = 8 if rows <= 8 else 16
-    depth = 128 if inputs < _MIN_INPUTS_FOR_DEEP_STAGES else 256
-    if outputs * inputs <= _FEW_WEIGHTS:
-        width = 16
-    elif height == 8 and outputs > 3 * 32 * MULTIPROCESSORS:
-        width = 64
-        depth = 128
-    else:
-        width = 32
-    sharing = min(triton.cdiv(outputs, width * MULTIPROCESSORS), 2 if width == 64 else 3)
-    stages = min(_MAX_STAGES, triton.cdiv(inputs, depth))
-    tiling = Tiling(rows=height, outputs=width, inputs=depth, stages=stages, warps=width // 16)
-    return fit_stages(tiling, 16, _RING_BYTES // sharing)
+    height = max(triton.next_power_of_2(rows), 8)
+    width = next((x for x in (16, 32) if outputs <= x * MULTIPROCESSORS), _MMA_ROWS)
+    if height <= 16 and inputs < _MIN_INPUTS_FOR_NARROW_TILES:
+        width = _MMA_ROWS
+    ring_bytes = _RING_BYTES if outputs <= width * MULTIPROCESSORS else _RING_BYTES // 2
+    # Each step of the loop has a fixed cost, so the stages are deep wherever enough of them fit.
+    deep = _fit_ring(Tiling(rows=height, outputs=width, inputs=256, stages=_MAX_STAGES), ring_bytes)
+    if deep.stages >= _MIN_DEEP_STAGES:
+        return deep
+    return _fit_ring(deep._replace(inputs=128, stages=_MAX_STAGES), ring_bytes)
+
+
+def _fit_ring(tiling: Tiling, ring_bytes: int) -> Tiling:
+    padded = tiling._replace(rows=hopper_stage_rows(tiling))
+    return tiling._replace(stages=fit_stages(padded, 16, ring_bytes).stages)
+
+
+def hopper_stage_rows(tiling: Tiling) -> int:
+    """Beside a narrow tile of weights, the rows are the left operand and take all its room."""
+    return tiling.rows if tiling.outputs == _MMA_ROWS else _MMA_ROWS

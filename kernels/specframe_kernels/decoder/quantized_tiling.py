@@ -10,7 +10,7 @@ from specframe_kernels.decoder.tiles import Tiling, fit_stages
 from specframe_kernels.launch import MULTIPROCESSORS, is_hopper, shared_memory_bytes
 
 _MAX_PROGRAMS_SHARING = 4
-_MIN_ROWS_TO_DEQUANTIZE = 384  # above `MAX_HOPPER_ROWS`: that kernel would read the copy too early
+_MIN_ROWS_TO_DEQUANTIZE = 384  # too many for `gemm_hopper`, which would read the copy too early
 _MAX_WEIGHTS_TO_DEQUANTIZE = 2**27  # the copy is not in the memory budget
 
 
