@@ -39,7 +39,7 @@ PAGE_SIZE = 16
 WARM_UPS = 2  # which compile, capture and fill the prefix cache
 ROUNDS = 3
 MAX_ROUNDS = 20
-MAX_SPREAD = 3  # a round that takes this many times as long as another has stalled
+STALL_MS = 500  # a round that takes this much longer than the fastest has stalled
 VLLM_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -160,7 +160,7 @@ def median_ms(
             link.send((prompts, num_tokens))
             times[engine].append(1e3 * link.recv())
         latest = {engine: each[-ROUNDS:] for engine, each in times.items()}
-        is_steady = all(max(each) < MAX_SPREAD * min(each) for each in latest.values())
+        is_steady = all(max(latest[x]) < min(times[x]) + STALL_MS for x in links)
         if index >= WARM_UPS + ROUNDS and is_steady:
             return {engine: statistics.median(each) for engine, each in latest.items()}
     raise RuntimeError(f"an engine kept stalling; the rounds took these ms: {times}")

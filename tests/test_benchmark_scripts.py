@@ -160,8 +160,8 @@ def test_beside_vllm_goes_on_without_an_engine(script, tiny, monkeypatch, capsys
 def test_beside_vllm_times_no_round_that_stalled(script):
     median_ms = script("beside_vllm").median_ms
     link = mock.Mock()
-    link.recv.side_effect = [9, 9, 1, 9, 9, 1, 2, 1]
-    assert median_ms({"engine": link}, range(8), num_tokens=2) == {"engine": 1000}
-    link.recv.side_effect = [1, 9] * 4
+    link.recv.side_effect = [1, 1, 2, 2, 2, 1, 1.25, 1.25]
+    assert median_ms({"engine": link}, range(8), num_tokens=2) == {"engine": 1250}
+    link.recv.side_effect = [1, 2] * 4
     with pytest.raises(RuntimeError, match="kept stalling"):
         median_ms({"engine": link}, range(8), num_tokens=2)
