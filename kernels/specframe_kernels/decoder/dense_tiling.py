@@ -12,9 +12,9 @@ _SHORT_INPUTS = 2048
 _MIN_INPUTS_FOR_NARROW_TILES = 1024  # below it, 16 outputs by 64 rows made a layer 12% slower
 
 # For `gemm_hopper`.
-_MMA_ROWS = 64  # of a product's left operand
+_MMA_ROWS = 64  # of a product's left operand, which is a tile's weights or its rows
 _MIN_DEEP_STAGES = 4
-_MAX_STAGES = 12
+_MIN_INPUTS_TO_SPREAD = 1024  # below it, more programs gain nothing for up to 16 rows
 _RING_BYTES = 220 * 1024  # of the rings on one multiprocessor
 
 
@@ -70,21 +70,21 @@ def choose_hopper_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
     """
     height = max(triton.next_power_of_2(rows), 8)
     width = next((x for x in (16, 32) if outputs <= x * MULTIPROCESSORS), _MMA_ROWS)
-    if height <= 16 and inputs < _MIN_INPUTS_FOR_NARROW_TILES:
+    if height <= 16 and inputs < _MIN_INPUTS_TO_SPREAD:
         width = _MMA_ROWS
     ring_bytes = _RING_BYTES if outputs <= width * MULTIPROCESSORS else _RING_BYTES // 2
     # Each step of the loop has a fixed cost, so the stages are deep wherever enough of them fit.
-    deep = _fit_ring(Tiling(rows=height, outputs=width, inputs=256, stages=_MAX_STAGES), ring_bytes)
+    deep = _fill_ring(ring_bytes, rows=height, outputs=width, inputs=256)
     if deep.stages >= _MIN_DEEP_STAGES:
         return deep
-    return _fit_ring(deep._replace(inputs=128, stages=_MAX_STAGES), ring_bytes)
+    return _fill_ring(ring_bytes, rows=height, outputs=width, inputs=128)
 
 
-def _fit_ring(tiling: Tiling, ring_bytes: int) -> Tiling:
-    padded = tiling._replace(rows=hopper_stage_rows(tiling))
-    return tiling._replace(stages=fit_stages(padded, 16, ring_bytes).stages)
+def _fill_ring(ring_bytes: int, *, rows: int, outputs: int, inputs: int) -> Tiling:
+    stage_bytes = 2 * inputs * (hopper_stage_rows(rows, outputs) + outputs)
+    return Tiling(rows=rows, outputs=outputs, inputs=inputs, stages=ring_bytes // stage_bytes)
 
 
-def hopper_stage_rows(tiling: Tiling) -> int:
+def hopper_stage_rows(tile_rows: int, tile_outputs: int) -> int:
     """Beside a narrow tile of weights, the rows are the left operand and take all its room."""
-    return tiling.rows if tiling.outputs == _MMA_ROWS else _MMA_ROWS
+    return tile_rows if tile_outputs == _MMA_ROWS else _MMA_ROWS

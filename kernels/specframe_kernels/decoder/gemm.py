@@ -52,7 +52,7 @@ def gemm(
     If `gated`, the result's halves are a gate and a value, and [T, N / 2] is silu(gate) * value.
     Each half of a quantised weight must then be whole bands.
     With `keeps_float32`, the sums are not rounded to 16 bits.
-    For a few rows the weights are read early, so no kernel that still runs may write them.
+    For up to 64 rows the weights are read early, so no kernel that still runs may write them.
     """
     dtype = torch.promote_types(rows.dtype, torch.float32) if keeps_float32 else rows.dtype
     if not uses_triton(rows):

@@ -33,7 +33,7 @@ from specframe_kernels.decoder.ring import async_load, next_stage, sync_warps, t
 from specframe_kernels.decoder.tiles import gated_activation, weight_row_of
 from specframe_kernels.launch import Pointer, Scalar, Tile, await_inputs, is_hopper, launch
 
-_ALIGNMENT = 16  # Triton widens a copy only if this divides its address and its row's length
+_ALIGNMENT = 16  # Triton widens a copy only if this divides its address and the number of inputs
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))  # 16 bytes a thread
 
 
@@ -72,7 +72,7 @@ def multiply(
         inputs=inputs,
         GATED=gated,
         ROWS=tiling.rows,
-        STAGE_ROWS=hopper_stage_rows(tiling),
+        STAGE_ROWS=hopper_stage_rows(tiling.rows, tiling.outputs),
         OUTPUTS=tiling.outputs,
         INPUTS=tiling.inputs,
         STAGES=tiling.stages,
@@ -141,7 +141,8 @@ def _hopper_gemm_kernel(
             total = warpgroup_mma(weights, values.permute((1, 0)), total, is_async=True)
         else:
             total = warpgroup_mma(values, weights.permute((1, 0)), total, is_async=True)
-        # While this product runs, the stage of the one before is refilled, if there was one.
+        # While this product runs, the stage of the one before is refilled. The first has none
+        # before it, so its refill starts past the last input, where nothing is loaded.
         warpgroup_mma_wait(1, deps=[total])
         sync_warps()
         refill = gl.where(first_input > 0, first_input + (STAGES - 1) * INPUTS, inputs)
