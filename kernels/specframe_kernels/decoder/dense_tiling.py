@@ -81,8 +81,8 @@ def choose_hopper_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
 
 
 def _fill_ring(ring_bytes: int, *, rows: int, outputs: int, inputs: int) -> Tiling:
-    stage_bytes = 2 * inputs * (hopper_stage_rows(rows, outputs) + outputs)
-    return Tiling(rows=rows, outputs=outputs, inputs=inputs, stages=ring_bytes // stage_bytes)
+    stage = Tiling(rows=hopper_stage_rows(rows, outputs), outputs=outputs, inputs=inputs, stages=1)
+    return stage._replace(rows=rows, stages=ring_bytes // stage.stage_bytes(16))
 
 
 def hopper_stage_rows(tile_rows: int, tile_outputs: int) -> int:
