@@ -146,7 +146,7 @@ def compare(case: Case, links: dict[str, Connection]) -> Iterator[str]:
             step = (many[engine] - few[engine]) / (MANY_TOKENS - FEW_TOKENS)
             yield f"batch {batch}, context {context}, {engine}: {step:.3f} ms a step"
         if batch == 1:
-            new = [[{"prompt_token_ids": draw(ids, k=context)}] for _ in range(MAX_ROUNDS)]
+            new = ([{"prompt_token_ids": draw(ids, k=context)}] for _ in itertools.count())
             for engine, prefill in median_ms(links, new, FEW_TOKENS).items():
                 yield f"prefill of {context}, {engine}: {prefill:.1f} ms"
 
