@@ -148,7 +148,16 @@ def test_a_row_outside_the_table_is_never_read():
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(1, 6, 5), (1, 2, 16), (9, 70, 272), (17, 70, 256), (40, 70, 264), (130, 36, 100)],
+    [
+        (1, 6, 5),
+        (1, 2, 8),
+        (1, 2, 16),
+        (9, 70, 264),
+        (9, 70, 272),
+        (17, 70, 256),
+        (40, 70, 264),
+        (130, 36, 100),
+    ],
 )
 def test_gemm_equals_its_reference(dtype, gated, rows, outputs, inputs):
     operands = [torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5]
