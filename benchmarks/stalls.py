@@ -51,18 +51,30 @@ class Waits:
 
     first_tokens: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
+    # They tell the clients' opening burst from a later stall.
+    gap_starts: list[float] = field(default_factory=list)
+
+    def add_stream(self, times: list[float]) -> None:
+        """When it was requested and when each chunk came, counted from the clients' start."""
+        first, *gaps = (later - earlier for earlier, later in itertools.pairwise(times))
+        self.first_tokens.append(first)
+        self.gaps += gaps
+        self.gap_starts += times[1:-1]
 
     def __str__(self) -> str:
         p99 = np.percentile(self.gaps, 99)
+        longest, its_start = max(zip(self.gaps, self.gap_starts, strict=True))
         return (
             f"{len(self.first_tokens)} requests, {len(self.gaps):,} gaps: "
             f"median {statistics.median(self.gaps):.1f} ms, p99 {p99:.1f}, "
-            f"longest {max(self.gaps):.1f}, {sum(x > GAP_LIMIT_MS for x in self.gaps)} above "
-            f"{GAP_LIMIT_MS}; longest wait for a first token {max(self.first_tokens):.1f} ms"
+            f"longest {longest:.1f} (from {its_start:,.0f} ms after the clients' start), "
+            f"{sum(x > GAP_LIMIT_MS for x in self.gaps)} above {GAP_LIMIT_MS}; "
+            f"longest wait for a first token {max(self.first_tokens):.1f} ms"
         )
 
 
-async def stream(reader: Any, writer: Any, fields: dict[str, Any], waits: Waits) -> None:
+async def stream(reader: Any, writer: Any, fields: dict[str, Any]) -> list[float]:
+    """The times of the request and of its chunks."""
     send_chat(writer, fields | {"stream": True, "max_tokens": MAX_TOKENS})
     times = [time.perf_counter()]
     if b" 200 " not in await reader.readuntil(b"\r\n\r\n"):
@@ -74,19 +86,18 @@ async def stream(reader: Any, writer: Any, fields: dict[str, Any], waits: Waits)
         if b'"choices"' in chunk:
             times.append(time.perf_counter())
     await reader.readline()
-    first, *gaps = (1e3 * (later - earlier) for earlier, later in itertools.pairwise(times))
-    waits.first_tokens.append(first)
-    waits.gaps += gaps
+    return times
 
 
 async def run_clients(port: int, requests: Iterator[dict[str, Any]], concurrency: int) -> Waits:
     waits = Waits()
-    deadline = time.perf_counter() + SECONDS_EACH
+    started = time.perf_counter()
 
     async def client() -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**20)
-        while time.perf_counter() < deadline:
-            await stream(reader, writer, next(requests), waits)
+        while time.perf_counter() < started + SECONDS_EACH:
+            times = await stream(reader, writer, next(requests))
+            waits.add_stream([1e3 * (each - started) for each in times])
         writer.close()
 
     await asyncio.gather(*(client() for _ in range(concurrency)))

@@ -122,6 +122,16 @@ def test_stalls(script, tiny, config, prompts, monkeypatch, capsys):
     assert re.search(r"the first token came [\d.]+ s after", out)
 
 
+def test_stalls_says_when_the_longest_gap_began(script):
+    waits = script("stalls").Waits()
+    waits.add_stream([0, 90, 100, 110])
+    waits.add_stream([5, 10])
+    waits.add_stream([1000, 1010, 1020, 1080, 1085])
+    assert "3 requests, 5 gaps" in str(waits)
+    assert "longest 60.0 (from 1,020 ms after the clients' start), 1 above 50" in str(waits)
+    assert "first token 90.0 ms" in str(waits)
+
+
 def test_request_drafts_goes_on_after_a_part_fails(script, tiny, monkeypatch, capsys):
     request_drafts = script("request_drafts")
     llm = tiny_llm(tiny)
