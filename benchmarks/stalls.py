@@ -15,7 +15,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,32 +44,20 @@ MIX: list[dict[str, Any]] = [
 ]
 
 
-@dataclass
-class Waits:
-    """In milliseconds."""
-
-    first_tokens: list[float] = field(default_factory=list)
-    gaps: list[float] = field(default_factory=list)
-    # They tell the clients' opening burst from a later stall.
-    gap_starts: list[float] = field(default_factory=list)
-
-    def add_stream(self, times: list[float]) -> None:
-        """When it was requested and when each chunk came, counted from the clients' start."""
-        first, *gaps = (later - earlier for earlier, later in itertools.pairwise(times))
-        self.first_tokens.append(first)
-        self.gaps += gaps
-        self.gap_starts += times[1:-1]
-
-    def __str__(self) -> str:
-        p99 = np.percentile(self.gaps, 99)
-        longest, its_start = max(zip(self.gaps, self.gap_starts, strict=True))
-        return (
-            f"{len(self.first_tokens)} requests, {len(self.gaps):,} gaps: "
-            f"median {statistics.median(self.gaps):.1f} ms, p99 {p99:.1f}, "
-            f"longest {longest:.1f} (from {its_start:,.0f} ms after the clients' start), "
-            f"{sum(x > GAP_LIMIT_MS for x in self.gaps)} above {GAP_LIMIT_MS}; "
-            f"longest wait for a first token {max(self.first_tokens):.1f} ms"
-        )
+def describe_waits(streams: list[list[float]]) -> str:
+    """Each stream has the times of its request and its chunks, in ms after the clients' start."""
+    first_token_waits = [times[1] - times[0] for times in streams]
+    spans = [span for times in streams for span in itertools.pairwise(times[1:])]
+    gaps = [later - earlier for earlier, later in spans]
+    # This tells the clients' opening burst from a later stall.
+    longest_began, _ = spans[np.argmax(gaps)]
+    return (
+        f"{len(streams)} requests, {len(gaps):,} gaps: "
+        f"median {statistics.median(gaps):.1f} ms, p99 {np.percentile(gaps, 99):.1f}, "
+        f"longest {max(gaps):.1f} (from {longest_began:,.0f} ms after the clients' start), "
+        f"{sum(x > GAP_LIMIT_MS for x in gaps)} above {GAP_LIMIT_MS}; "
+        f"longest wait for a first token {max(first_token_waits):.1f} ms"
+    )
 
 
 async def stream(reader: Any, writer: Any, fields: dict[str, Any]) -> list[float]:
@@ -89,19 +76,18 @@ async def stream(reader: Any, writer: Any, fields: dict[str, Any]) -> list[float
     return times
 
 
-async def run_clients(port: int, requests: Iterator[dict[str, Any]], concurrency: int) -> Waits:
-    waits = Waits()
+async def run_clients(port: int, requests: Iterator[dict[str, Any]], concurrency: int) -> str:
+    streams = []
     started = time.perf_counter()
 
     async def client() -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**20)
         while time.perf_counter() < started + SECONDS_EACH:
-            times = await stream(reader, writer, next(requests))
-            waits.add_stream([1e3 * (each - started) for each in times])
+            streams.append(await stream(reader, writer, next(requests)))
         writer.close()
 
     await asyncio.gather(*(client() for _ in range(concurrency)))
-    return waits
+    return describe_waits([[1e3 * (each - started) for each in times] for times in streams])
 
 
 @frozen_gc()

@@ -123,13 +123,11 @@ def test_stalls(script, tiny, config, prompts, monkeypatch, capsys):
 
 
 def test_stalls_says_when_the_longest_gap_began(script):
-    waits = script("stalls").Waits()
-    waits.add_stream([0, 90, 100, 110])
-    waits.add_stream([5, 10])
-    waits.add_stream([1000, 1010, 1020, 1080, 1085])
-    assert "3 requests, 5 gaps" in str(waits)
-    assert "longest 60.0 (from 1,020 ms after the clients' start), 1 above 50" in str(waits)
-    assert "first token 90.0 ms" in str(waits)
+    streams = [[0, 90, 100, 110], [5, 10], [1000, 1010, 1020, 1080, 1085]]
+    waits = script("stalls").describe_waits(streams)
+    assert "3 requests, 5 gaps" in waits
+    assert "longest 60.0 (from 1,020 ms after the clients' start), 1 above 50" in waits
+    assert "first token 90.0 ms" in waits
 
 
 def test_request_drafts_goes_on_after_a_part_fails(script, tiny, monkeypatch, capsys):
