@@ -7,6 +7,11 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from specframe.model_loader.checkpoint import Checkpoint
 
+# A mask takes a slice's tokens all at once if the grammar allows any text of its pattern next, and
+# otherwise tries them one by one. llguidance's own slices suit JSON strings. These suit a regex
+# over words, since most of a vocabulary is lower-case letters and spaces.
+_WORD_SLICES = ["[a-z ]{1,10}", "[a-z ]{1,30}"]
+
 
 def byte_view(checkpoint: Checkpoint) -> LLTokenizer:
     """Raises ValueError unless the tokenizer is byte-level or falls back to bytes."""
@@ -22,7 +27,8 @@ def with_literal_text(view: LLTokenizer, text_ids: Set[int]) -> LLTokenizer:
     that id if it is special. The tokens of `text_ids` stop being special.
     """
     encoder = _LiteralEncoder(view, text_ids)
-    return LLTokenizer(TokenizerWrapper(encoder), eos_token=view.eos_tokens)
+    slices = [*LLTokenizer.general_slices(), *_WORD_SLICES]
+    return LLTokenizer(TokenizerWrapper(encoder), eos_token=view.eos_tokens, slices=slices)
 
 
 class _LiteralEncoder:

@@ -6,8 +6,11 @@ import re
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
-from specframe import SamplingParams, SpecframeError
+from specframe import Checkpoint, SamplingParams, SpecframeError
+from specframe.sampling.grammar_compiler import GrammarCompiler
+from specframe.sampling.grammar_source import GrammarSource
 from support.drafters import Oracle, Scripted
 from support.models import (
     EOS,
@@ -119,3 +122,21 @@ def test_a_literal_may_spell_a_special_token(tiny, constraint):
     llm = tiny_llm(tiny, Scripted(lambda tokens, k: [EOS] * k))
     (output,) = llm.generate("a", SamplingParams(seed=0, **constraint))
     assert (output.text, output.finish_reason) == ('"<eos>"', "stop")
+
+
+@pytest.mark.parametrize(
+    "regex", ["[a-z ]{3,34}\\.", "[a-z]{1,33}", "[b-z ]{0,40}", "[^.]{12,31}", "(ab| ){1,40}"]
+)
+def test_masks_of_long_word_tokens_stop_at_a_regexs_bound(tmp_path, regex):
+    """The tokens have 1 to 32 letters, on both sides of each limit of the word slices."""
+    merges = [("b" * length, "b") for length in range(1, 32)] + [("a", "b"), ("Ġ", "b")]
+    tokenizer = byte_tokenizer(merges)
+    checkpoint = Checkpoint(save_tiny_model(tmp_path, tokenizer=tokenizer, vocab_size=320))
+    compiled = GrammarCompiler(checkpoint).compile(GrammarSource(answer={"regex": regex}))
+    matcher = compiled.start.deep_copy()
+    unsliced = LLMatcher(compiled.tokenizer.with_slices([]), LLMatcher.grammar_from_regex(regex))
+    token = tokenizer.convert_tokens_to_ids("ab" if "ab" in regex else "b")
+    for _ in range(31):
+        assert matcher.compute_bitmask() == unsliced.compute_bitmask()
+        assert matcher.consume_token(token)
+        assert unsliced.consume_token(token)
