@@ -17,9 +17,10 @@ from specframe.engine.request import EngineRequest
 from specframe.engine.step_limits import step_limits
 from specframe.executor.async_output import SampledTokens
 from specframe.executor.device import device_context
+from specframe.executor.input_batch import NewRequest
 from specframe.executor.model_runner import ModelRunner
 from specframe.executor.timing import Clock, PhaseTimer
-from specframe.scheduler.output import SchedulerOutput
+from specframe.scheduler.output import AdmittedRequest, SchedulerOutput
 from specframe.scheduler.scheduler import Scheduler
 from specframe.spec_decode.cascade import RequestEvent, SpecComponents
 from specframe.spec_decode.draft_length import DraftLengthPolicy
@@ -204,12 +205,18 @@ class Engine:
         self.draft_length.add_requests(len(scheduled.admitted))
         if scheduled.new_pages:
             self.runner.add_pages(scheduled.new_pages)
-        for admitted in scheduled.admitted:
-            request = self._requests[admitted.request_id]
-            self.runner.add_request(admitted, request.sampling, request.num_logprobs)
-            self._notify("on_admit", request, admitted.slot)
+        if scheduled.admitted:
+            self._add_to_batch(scheduled.admitted)
         if scheduled.new_snapshots:
             self.runner.add_snapshots(scheduled.new_snapshots)
+
+    def _add_to_batch(self, all_admitted: list[AdmittedRequest]) -> None:
+        pairs = [(admitted, self._requests[admitted.request_id]) for admitted in all_admitted]
+        self.runner.add_requests(
+            [NewRequest(admitted, each.sampling, each.num_logprobs) for admitted, each in pairs]
+        )
+        for admitted, request in pairs:
+            self._notify("on_admit", request, admitted.slot)
 
     def _needs_masks(self) -> bool:
         running = self.scheduler.running

@@ -52,8 +52,8 @@ class DeferredUpdate:
                     for _ in ("compile", "capture") if self._graphs else ("compile",):
                         self._launch([], batch_size, query_len)
 
-    def reset(self, slot: int) -> None:
-        self._first_stored[slot].fill_(_NOTHING_STORED)
+    def reset(self, slots: list[int]) -> None:
+        self._first_stored.index_fill_(0, self._batch.upload(slots).long(), _NOTHING_STORED)
 
     def before_step(self, scheduled: SchedulerOutput) -> bool:
         """Catch up if this step needs that, and return whether its own update is deferred."""

@@ -1,7 +1,8 @@
 """The persistent batch: every running request's state, in device tensors indexed by slot."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,12 @@ def padded_max_len(max_model_len: int, page_size: int, max_drafts: int = MAX_DRA
     """Each request has the same number of rows in a step, so near its limit some lie past it."""
     overhang = max(max_drafts, MAX_DEFERRED_STEPS) + 2
     return cdiv(max_model_len + overhang, page_size) * page_size
+
+
+class NewRequest(NamedTuple):
+    admitted: AdmittedRequest
+    sampling: SamplingRequest
+    num_logprobs: int | None
 
 
 class InputBatch:
@@ -82,24 +89,30 @@ class InputBatch:
         # numpy reads a long list three times as fast as torch does.
         return upload(np.asarray(values, dtype=np.int32), torch.int32, self.device)
 
-    def add_request(
-        self, request: AdmittedRequest, sampling: SamplingRequest, num_logprobs: int | None
-    ) -> None:
-        slot = request.slot
-        token_ids = request.token_ids
-        with_history = replace(
-            sampling,
-            prompt_token_ids=token_ids[: request.prompt_len],
-            output_token_ids=token_ids[request.prompt_len :],
-        )
-        self.sampling_pools.assign(slot, with_history)
-        self.features[slot] = sampling.features
-        self.num_logprobs[slot] = num_logprobs
-        self.token_table.tokens[slot, : len(token_ids)].copy_(self.upload(token_ids))
-        self.token_table.max_lengths[slot].fill_(request.max_len)
-        self.page_table[slot].zero_()[: len(request.pages)].copy_(self.upload(request.pages))
-        if self.states is not None:
-            self.states.add_request(request)
+    def upload_together(
+        self, arrays: Mapping[str, NDArray[np.integer]], buffer: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        """Flat arrays in one copy. A graph's inputs need the fixed addresses of a `buffer`."""
+        packed = self.upload(np.concatenate(list(arrays.values())))
+        if buffer is not None:
+            packed = buffer[: len(packed)].copy_(packed)
+        return dict(zip(arrays, packed.split(list(map(len, arrays.values()))), strict=True))
+
+    def add_requests(self, requests: Sequence[NewRequest]) -> None:
+        """All at once: with launches for each, a burst would hold up the running requests."""
+        with_history = {}
+        for admitted, sampling, num_logprobs in requests:
+            with_history[admitted.slot] = replace(
+                sampling,
+                prompt_token_ids=admitted.token_ids[: admitted.prompt_len],
+                output_token_ids=admitted.token_ids[admitted.prompt_len :],
+            )
+            self.features[admitted.slot] = sampling.features
+            self.num_logprobs[admitted.slot] = num_logprobs
+            if self.states is not None:
+                self.states.add_request(admitted)
+        self.sampling_pools.assign_many(with_history)
+        self._fill_tables([each.admitted for each in requests])
 
     def set_grammar_masks(self, slots: list[int], masks: NDArray[np.int32]) -> None:
         """`masks` is [requests, rows, ceil(vocab / 32)]."""
@@ -147,6 +160,27 @@ class InputBatch:
             num_rows=batch_size * query_len,
             max_rows=query_len,
         )
+
+    def _fill_tables(self, requests: Sequence[AdmittedRequest]) -> None:
+        """Write their rows of the token table and the page table."""
+        slots = [request.slot for request in requests]
+        lengths = [len(request.token_ids) for request in requests]
+        pages = np.zeros((len(requests), self.page_table.shape[1]), np.int32)
+        for row, request in zip(pages, requests, strict=True):
+            row[: len(request.pages)] = request.pages
+        arrays = {
+            "slots": np.array(slots),
+            "max_lengths": np.array([request.max_len for request in requests]),
+            "pages": pages.ravel(),
+            "token_slots": np.repeat(slots, lengths),
+            "positions": np.concatenate([np.arange(length) for length in lengths]),
+            "tokens": np.concatenate([np.fromiter(x.token_ids, np.int32) for x in requests]),
+        }
+        new = self.upload_together(arrays)
+        rows = new["slots"].long()
+        self.page_table.index_copy_(0, rows, new["pages"].view(pages.shape))
+        self.token_table.max_lengths.index_copy_(0, rows, new["max_lengths"])
+        self.token_table.tokens[new["token_slots"], new["positions"]] = new["tokens"]
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.device)

@@ -18,7 +18,7 @@ from specframe.executor.async_output import AsyncOutput, scores_to_cpu
 from specframe.executor.cuda_graphs import GraphCache
 from specframe.executor.deferred_update import DeferredUpdate
 from specframe.executor.device_step import DeviceStep
-from specframe.executor.input_batch import InputBatch, SlotBuffer
+from specframe.executor.input_batch import InputBatch, NewRequest, SlotBuffer
 from specframe.executor.padding_steps import PaddingStep, PaddingSteps, StepLimits
 from specframe.executor.padding_uploads import warm_up_uploads
 from specframe.executor.prefill_inputs import PrefillPacker
@@ -28,13 +28,13 @@ from specframe.executor.step_shapes import StepShape, StepShapes
 from specframe.executor.timing import Clock, DeviceEvent, PhaseTimer
 from specframe.executor.tree_step import TreeResources, TreeStep
 from specframe.models.base import CausalModel
-from specframe.scheduler.output import AdmittedRequest, NewPage, NewSnapshot, SchedulerOutput
+from specframe.scheduler.output import NewPage, NewSnapshot, SchedulerOutput
 from specframe.spec_decode.cascade import RequestEvent, SpecComponents
 from specframe.spec_decode.cpu_drafters import CpuDrafts
 from specframe.spec_decode.draft_buffers import DraftBuffers
 from specframe.spec_decode.tree_buffers import TreeBuffers
 from specframe.spec_decode.trees import DraftSize, PrunedTree
-from specframe_kernels import Features, SamplingRequest
+from specframe_kernels import Features
 from specframe_kernels.decoder.kv_commit import KVLayers
 
 
@@ -132,19 +132,17 @@ class ModelRunner:
         steps = self._padding_steps(limits)
         self._run_on_padding(steps.for_serving(max_logprobs))
         if self._deferred_update is not None:
-            self._deferred_update.reset(self.batch.padding_slot)
+            self._deferred_update.reset([self.batch.padding_slot])
             self._deferred_update.warm_up(self.graphs, max_rows=math.inf)
         self._variants = ServingVariants(steps.common_shapes(), max_logprobs)
         if self.graphs is not None:
             self.graphs.is_complete = True
         DeviceEvent(self.batch.device, self._clock).synchronize()
 
-    def add_request(
-        self, request: AdmittedRequest, sampling: SamplingRequest, num_logprobs: int | None
-    ) -> None:
-        self.batch.add_request(request, sampling, num_logprobs)
+    def add_requests(self, requests: Sequence[NewRequest]) -> None:
+        self.batch.add_requests(requests)
         if self._deferred_update is not None:
-            self._deferred_update.reset(request.slot)
+            self._deferred_update.reset([each.admitted.slot for each in requests])
 
     def add_pages(self, pages: Sequence[NewPage]) -> None:
         self.batch.add_pages(pages)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from specframe.core.math_utils import cdiv
-from specframe.executor.input_batch import InputBatch
+from specframe.executor.input_batch import InputBatch, NewRequest
 from specframe.scheduler.output import AdmittedRequest, NewPage, NewSnapshot
 from specframe_kernels import SamplingRequest
 
@@ -21,7 +21,7 @@ def warm_up_uploads(batch: InputBatch) -> None:
             prompt_len=cdiv(length, 2),
             max_len=0,
         )
-        batch.add_request(request, sampling, None)
+        batch.add_requests([NewRequest(admitted=request, sampling=sampling, num_logprobs=None)])
     slot = batch.padding_slot
     batch.add_pages([NewPage(slot=slot, column=0, page=0)])
     if batch.states is not None and batch.states.size.num_snapshots:

@@ -116,10 +116,7 @@ class PrefillPacker:
             "opening_slots": np.array([chunk.slot for chunk in opening], dtype=int),
             "opening_positions": np.array([chunk.start for chunk in opening], dtype=int),
         }
-        packed = self._batch.upload(np.concatenate(list(arrays.values())))  # in one copy
-        if size is not None:
-            packed = self._buffer[: len(packed)].copy_(packed)
-        tensors = dict(zip(arrays, packed.split(list(map(len, arrays.values()))), strict=True))
+        tensors = self._batch.upload_together(arrays, None if size is None else self._buffer)
 
         opening_rows = None
         if opening:

@@ -19,14 +19,14 @@ from specframe.contract.resources import RequestInfo
 from specframe.distributed.leader import Leader
 from specframe.distributed.messages import Call
 from specframe.executor.async_output import AsyncOutput
+from specframe.executor.input_batch import NewRequest
 from specframe.executor.model_runner import ModelRunner, PreparedStep
 from specframe.executor.padding_steps import StepLimits
 from specframe.executor.timing import DeviceEvent
-from specframe.scheduler.output import AdmittedRequest, NewPage, NewSnapshot, SchedulerOutput
+from specframe.scheduler.output import NewPage, NewSnapshot, SchedulerOutput
 from specframe.spec_decode.cascade import RequestEvent
 from specframe.spec_decode.cpu_drafters import CpuDrafts
 from specframe.spec_decode.trees import PrunedTree
-from specframe_kernels import SamplingRequest
 
 
 class LeadingRunner(ModelRunner):
@@ -42,11 +42,9 @@ class LeadingRunner(ModelRunner):
         with self._together("warm_up", limits, max_logprobs):
             super().warm_up(limits, max_logprobs)
 
-    def add_request(
-        self, request: AdmittedRequest, sampling: SamplingRequest, num_logprobs: int | None
-    ) -> None:
-        with self._together("add_request", request, sampling, num_logprobs):
-            super().add_request(request, sampling, num_logprobs)
+    def add_requests(self, requests: Sequence[NewRequest]) -> None:
+        with self._together("add_requests", requests):
+            super().add_requests(requests)
 
     def add_pages(self, pages: Sequence[NewPage]) -> None:
         with self._together("add_pages", pages):
@@ -118,7 +116,7 @@ class FollowingRunner:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self.warm_up = runner.warm_up
-        self.add_request = runner.add_request
+        self.add_requests = runner.add_requests
         self.add_pages = runner.add_pages
         self.add_snapshots = runner.add_snapshots
         self.notify = runner.notify

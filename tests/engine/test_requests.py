@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from specframe import Drafter, Drafts, SamplingParams, SpecframeError, TokenDrafter
 from support.drafters import Oracle, Scripted
@@ -23,6 +24,31 @@ PROMPTS = random_prompts([5, 8, 3, 7])
 @pytest.fixture(scope="module")
 def plain(tiny):
     return tiny_llm(tiny).generate(PROMPTS, LONG)
+
+
+def test_admitting_a_burst_takes_no_more_operations_than_one_request(tiny):
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            counts[-1] += 1
+            return function(*args, **(kwargs or {}))
+
+    llm = tiny_llm(tiny)
+    params = SamplingParams(max_tokens=1, repetition_penalty=1.2, regex="[ab]+")
+    llm.generate(PROMPTS, params)  # which allocates the tables of these options
+    engine = llm._engine
+    update_batch = engine._update_batch
+    counts = []
+
+    def counted(scheduled):
+        counts.append(0)
+        with Counting():
+            update_batch(scheduled)
+
+    engine._update_batch = counted
+    llm.generate(PROMPTS[:1], params)
+    llm.generate(PROMPTS, params)
+    for_one, for_four = counts
+    assert 0 < for_four <= for_one
 
 
 def test_preempted_requests_equal_their_solo_runs_and_the_drafter_is_told(tiny, plain):

@@ -107,3 +107,33 @@ def test_a_slot_keeps_only_its_latest_adjustments(backend):
     info = SamplingBatchInfo(pools, backend.tensor([1]), Features.ADJUSTED)
     processed = process_logits(torch.zeros(1, 1, 64, device=backend.device), info)
     assert processed.flatten().tolist() == [2 * (token == 9) for token in range(64)]
+
+
+def test_requests_assigned_together_keep_their_own_adjustments(backend):
+    vocab = 1003  # its lanes end past it, so a slot's lanes do not start where its ids do
+    requests = {
+        4: every_adjustment(vocab, 20),
+        0: {"prompt_token_ids": [3, 900], "repetition_penalty": 2},
+        3: {},
+        1: {"prompt_token_ids": [5, 6], "stop_token_ids": [6, 700], "min_tokens": 1},
+    }
+    pools = SamplingPools(5, vocab, backend.device)
+    pools.assign_many({slot: SamplingRequest(**every_adjustment(vocab, 50)) for slot in range(5)})
+    pools.assign_many({slot: SamplingRequest(**options) for slot, options in requests.items()})
+    logits = random_logits("gaussian", 1, 1, vocab).to(backend.device)
+    for slot, options in requests.items():
+        together = SamplingBatchInfo(pools, backend.tensor([slot]), Features.ADJUSTED)
+        alone = batch_info(backend, vocab, options)
+        assert torch.equal(process_logits(logits, together), process_logits(logits, alone))
+
+
+@pytest.mark.parametrize(("slot", "token"), [(2, 0), (1, 64), (1, -1), (1, 2**70)])
+def test_one_bad_request_leaves_every_slot_as_it_was(backend, slot, token):
+    pools = SamplingPools(2, 64, backend.device)
+    pools.assign(0, SamplingRequest(logit_bias={9: 2}))
+    good = SamplingRequest(logit_bias={8: 5})
+    with pytest.raises(ValueError, match=f"got {slot}|holds id {token},"):
+        pools.assign_many({0: good, slot: SamplingRequest(logit_bias={token: 1})})
+    info = SamplingBatchInfo(pools, backend.tensor([0]), Features.ADJUSTED)
+    processed = process_logits(torch.zeros(1, 1, 64, device=backend.device), info)
+    assert processed.flatten().tolist() == [2 * (token == 9) for token in range(64)]

@@ -3,13 +3,15 @@
 import functools
 import operator
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import ArrayLike, NDArray
 
 from specframe_kernels.checks import FLOATS, INTEGERS, check_tensor
 from specframe_kernels.launch import upload
@@ -74,57 +76,89 @@ class SamplingPools:
 
     def assign(self, slot: int, request: SamplingRequest) -> None:
         """Give `slot` to `request`. A request without a seed draws one."""
-        if not 0 <= slot < self.num_slots:
-            raise ValueError(f"slot must be between 0 and {self.num_slots - 1}, got {slot}")
-        adjusted = Features.ADJUSTED in request.features
-        if adjusted:
-            self._fill_tables(slot, request)
-        if request.constrained:
-            self.bitmask[slot].fill_(-1)
-        lowest, highest = _TEMPERATURE_RANGE
-        reals = [
-            request.temperature and min(max(request.temperature, lowest), highest),
-            max(request.top_p, 1e-30),
-            request.min_p,
-            request.repetition_penalty,
-            request.presence_penalty,
-            request.frequency_penalty,
-        ]
-        seed = secrets.randbits(63) if request.seed is None else request.seed
-        integers = [
-            seed - 2**64 if seed >= 2**63 else seed,
-            request.top_k if 0 < request.top_k < self.vocab_size else 0,
-            len(request.prompt_token_ids) + request.min_tokens,
-            adjusted,
-            request.constrained,
-        ]
-        self.reals[slot].copy_(upload(reals, torch.float32, self.device))
-        self.integers[slot].copy_(upload(integers, torch.int64, self.device))
-        self.lengths[slot].fill_(len(request.prompt_token_ids) + len(request.output_token_ids))
+        self.assign_many({slot: request})
 
-    def _fill_tables(self, slot: int, request: SamplingRequest) -> None:
-        prompt = self._token_ids("prompt_token_ids", list(request.prompt_token_ids))
-        output = self._token_ids("output_token_ids", list(request.output_token_ids))
-        stop = self._token_ids("stop_token_ids", list(request.stop_token_ids))
-        biased = self._token_ids("logit_bias", list(request.logit_bias))
-        biases = upload(list(request.logit_bias.values()), torch.float32, self.device)
-        self.bias[slot].zero_().index_copy_(0, biased, biases)
-        ones = torch.ones_like(output, dtype=torch.int32)
-        self.output_counts[slot].zero_().index_add_(0, output, ones)
-        flags = self.token_flags[slot].zero_().index_fill_(0, prompt, IN_PROMPT.value)
-        flags |= torch.zeros_like(flags).index_fill_(0, stop, IS_STOP.value)
-        adjusted = [output, stop, biased] + ([prompt] if request.repetition_penalty != 1 else [])
-        self.adjusted_lanes[slot].zero_().index_fill_(0, torch.cat(adjusted) // LANE.value, 1)
+    def assign_many(self, requests: Mapping[int, SamplingRequest]) -> None:
+        """Give each slot to its request, in a fixed number of launches."""
+        if not requests:
+            return
+        for slot in requests:
+            if not 0 <= slot < self.num_slots:
+                raise ValueError(f"slot must be between 0 and {self.num_slots - 1}, got {slot}")
+        if adjusted := {slot: x for slot, x in requests.items() if Features.ADJUSTED in x.features}:
+            self._fill_tables(adjusted)
+        if constrained := [slot for slot, x in requests.items() if x.constrained]:
+            self.bitmask.index_fill_(0, self._indices(constrained), -1)
+        reals = [_real_options(x) for x in requests.values()]
+        integers = [_integer_options(x, self.vocab_size) for x in requests.values()]
+        lengths = [len(x.prompt_token_ids) + len(x.output_token_ids) for x in requests.values()]
+        slots, new_lengths = self._indices([list(requests), lengths])
+        self.reals.index_copy_(0, slots, upload(reals, torch.float32, self.device))
+        self.integers.index_copy_(0, slots, upload(integers, torch.int64, self.device))
+        self.lengths.index_copy_(0, slots, new_lengths.int())
 
-    def _token_ids(self, name: str, ids: list[int]) -> torch.Tensor:
-        for token in ids:
-            if not 0 <= token < self.vocab_size:
-                message = f"{name} holds id {token}, outside the vocabulary of {self.vocab_size}"
-                raise InvalidOptionError(message, param=name)
-        return upload(ids, torch.int64, self.device)
+    def _fill_tables(self, requests: Mapping[int, SamplingRequest]) -> None:
+        prompt = self._entries(requests, "prompt_token_ids")
+        output = self._entries(requests, "output_token_ids")
+        stop = self._entries(requests, "stop_token_ids")
+        biased = self._entries(requests, "logit_bias")
+        biases = [bias for x in requests.values() for bias in x.logit_bias.values()]
+        penalising = [slot for slot, x in requests.items() if x.repetition_penalty != 1]
+        penalised = prompt[np.isin(prompt // self.vocab_size, penalising)]
+        owners, ids = np.divmod(np.concatenate([output, stop, biased, penalised]), self.vocab_size)
+        lanes = owners * self.adjusted_lanes.shape[1] + ids // LANE.value
+
+        slots = self._indices(list(requests))
+        for table in (self.bias, self.output_counts, self.token_flags, self.adjusted_lanes):
+            table.index_fill_(0, slots, 0)
+        self.bias.view(-1)[self._indices(biased)] = upload(biases, torch.float32, self.device)
+        ones = self.output_counts.new_ones(len(output))
+        self.output_counts.view(-1).index_add_(0, self._indices(output), ones)
+        flags = self.token_flags.view(-1).index_fill_(0, self._indices(prompt), IN_PROMPT.value)
+        flags[self._indices(stop)] |= IS_STOP.value
+        self.adjusted_lanes.view(-1).index_fill_(0, self._indices(lanes), 1)
+
+    def _entries(self, requests: Mapping[int, SamplingRequest], name: str) -> NDArray[np.int64]:
+        """Where the ids in each request's field `name` lie in a flattened [slots, vocab] table."""
+        vocab_size = self.vocab_size
+        entries = []
+        for slot, request in requests.items():
+            ids = getattr(request, name)
+            for token in (min(ids, default=0), max(ids, default=0)):
+                if not 0 <= token < vocab_size:
+                    message = f"{name} holds id {token}, outside the vocabulary of {vocab_size}"
+                    raise InvalidOptionError(message, param=name)
+            entries.append(slot * vocab_size + np.fromiter(ids, np.int64))
+        return np.concatenate(entries)
+
+    def _indices(self, values: ArrayLike) -> torch.Tensor:
+        return upload(values, torch.int64, self.device)
 
     def _zeros(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.zeros(self.num_slots, *shape, dtype=dtype, device=self.device)
+
+
+def _real_options(request: SamplingRequest) -> list[float]:
+    lowest, highest = _TEMPERATURE_RANGE
+    return [
+        request.temperature and min(max(request.temperature, lowest), highest),
+        max(request.top_p, 1e-30),
+        request.min_p,
+        request.repetition_penalty,
+        request.presence_penalty,
+        request.frequency_penalty,
+    ]
+
+
+def _integer_options(request: SamplingRequest, vocab_size: int) -> list[int]:
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    return [
+        seed - 2**64 if seed >= 2**63 else seed,
+        request.top_k if 0 < request.top_k < vocab_size else 0,
+        len(request.prompt_token_ids) + request.min_tokens,
+        Features.ADJUSTED in request.features,
+        request.constrained,
+    ]
 
 
 @dataclass(frozen=True)
@@ -164,8 +198,7 @@ class SamplingBatchInfo:
             check_tensor("bitmask", bitmask, shape, [torch.int32])
         max_rows = 1 if bitmask is None else bitmask.shape[1]
         pools = SamplingPools(len(requests), vocab_size, device, max_rows=max_rows)
-        for slot, request in enumerate(requests):
-            pools.assign(slot, request)
+        pools.assign_many(dict(enumerate(requests)))
         if bitmask is not None:
             pools.bitmask.copy_(bitmask)
         return cls(pools, torch.arange(len(requests), dtype=torch.int32, device=device), features)
