@@ -99,7 +99,7 @@ class InputBatch:
         return dict(zip(arrays, packed.split(list(map(len, arrays.values()))), strict=True))
 
     def add_requests(self, requests: Sequence[NewRequest]) -> None:
-        """All at once: with launches for each, a burst would hold up the running requests."""
+        """The uploads are shared, or a burst would hold up the running requests."""
         with_history = {}
         for admitted, sampling, num_logprobs in requests:
             with_history[admitted.slot] = replace(

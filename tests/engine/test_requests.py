@@ -16,6 +16,7 @@ from support.models import (
     random_prompts,
     tiny_llm,
 )
+from support.policy import choose_lengths
 
 LONG = SamplingParams(max_tokens=24, seed=1, ignore_eos=True)
 PROMPTS = random_prompts([5, 8, 3, 7])
@@ -49,6 +50,27 @@ def test_admitting_a_burst_takes_no_more_operations_than_one_request(tiny):
     llm.generate(PROMPTS, params)
     for_one, for_four = counts
     assert 0 < for_four <= for_one
+
+
+def test_requests_admitted_together_inherit_no_deferred_rows(tiny):
+    seen = []
+
+    class Late(Drafter):
+        may_run_late = True
+
+        def draft(self, batch):
+            return Drafts(batch.last_tokens[:, None])
+
+        def run(self, outcome):
+            seen.extend(outcome.rows.positions.tolist())
+
+    llm = tiny_llm(tiny, Late, speculative={"adaptive": True}, enable_prefix_caching=False)
+    choose_lengths(llm._engine, lambda: 0)
+    llm.generate(random_prompts([2] * 3), SamplingParams(max_tokens=4, ignore_eos=True))
+    seen.clear()
+    llm.generate(random_prompts([10] * 3), LONG)
+    assert seen.count(2) == 3  # in the prefills alone, although the slots had buffered it before
+    assert seen.count(10) == 3
 
 
 def test_preempted_requests_equal_their_solo_runs_and_the_drafter_is_told(tiny, plain):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import triton.language as tl
@@ -120,6 +121,7 @@ def test_requests_assigned_together_keep_their_own_adjustments(backend):
     pools = SamplingPools(5, vocab, backend.device)
     pools.assign_many({slot: SamplingRequest(**every_adjustment(vocab, 50)) for slot in range(5)})
     pools.assign_many({slot: SamplingRequest(**options) for slot, options in requests.items()})
+    pools.assign_many({})
     logits = random_logits("gaussian", 1, 1, vocab).to(backend.device)
     for slot, options in requests.items():
         together = SamplingBatchInfo(pools, backend.tensor([slot]), Features.ADJUSTED)
@@ -137,3 +139,23 @@ def test_one_bad_request_leaves_every_slot_as_it_was(backend, slot, token):
     info = SamplingBatchInfo(pools, backend.tensor([0]), Features.ADJUSTED)
     processed = process_logits(torch.zeros(1, 1, 64, device=backend.device), info)
     assert processed.flatten().tolist() == [2 * (token == 9) for token in range(64)]
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.uint16, np.array, torch.tensor])
+def test_a_slot_may_be_any_kind_of_integer(kind):
+    pools = SamplingPools(3, 50_000, "cpu")
+    pools.assign(kind(2), SamplingRequest(logit_bias={7: 1}))
+    pools.assign_many({np.uint8(1): SamplingRequest(logit_bias={9: 1})})
+    assert pools.bias.nonzero().tolist() == [[1, 9], [2, 7]]
+
+
+def test_a_stop_token_in_the_prompt_keeps_its_repetition_penalty(backend):
+    options = {"prompt_token_ids": [1], "stop_token_ids": [1], "repetition_penalty": 2}
+    logits = torch.ones(1, 1, 3, device=backend.device)
+    assert process_logits(logits, batch_info(backend, 3, options)).tolist() == [[[1, 0.5, 1]]]
+
+
+def test_constrained_requests_start_with_every_id_allowed(backend):
+    pools = SamplingPools(3, 32, backend.device)
+    pools.assign_many(dict.fromkeys([0, 2], SamplingRequest(constrained=True)))
+    assert pools.bitmask.flatten().tolist() == [-1, 0, -1]

@@ -76,12 +76,14 @@ class SamplingPools:
 
     def assign(self, slot: int, request: SamplingRequest) -> None:
         """Give `slot` to `request`. A request without a seed draws one."""
-        self.assign_many({slot: request})
+        self.assign_many({operator.index(slot): request})
 
     def assign_many(self, requests: Mapping[int, SamplingRequest]) -> None:
         """Give each slot to its request, in a fixed number of launches."""
         if not requests:
             return
+        # A narrow numpy integer would overflow as an offset into the tables.
+        requests = {operator.index(slot): x for slot, x in requests.items()}
         for slot in requests:
             if not 0 <= slot < self.num_slots:
                 raise ValueError(f"slot must be between 0 and {self.num_slots - 1}, got {slot}")
